@@ -1,0 +1,49 @@
+# The interpreter that .venv is made from. If its torch drives an accelerator, .venv uses that torch.
+BASE_PYTHON ?= python3
+# Test processes.
+JOBS ?= 2
+
+PYTHON := .venv/bin/python
+PYTEST := $(PYTHON) -m pytest -n $(JOBS)
+VENV := .venv/.ready
+OVERLAY := .envs/transformers-5.17/.ready
+
+.DEFAULT_GOAL := quick
+.PHONY: setup build demo lint types pytest quick test
+
+# An included file adds a leg to `make test` by appending its target to EXTRA_TESTS. If its tests cannot run in
+# .venv, it also appends an --ignore option to PYTEST_ARGS.
+EXTRA_TESTS :=
+PYTEST_ARGS :=
+-include tests/ascend/gate.mk
+
+$(VENV): pyproject.toml scripts/environment.py
+	$(BASE_PYTHON) scripts/environment.py venv
+	@touch $@
+
+$(OVERLAY): scripts/environment.py | $(VENV)
+	$(PYTHON) scripts/environment.py overlay
+	@touch $@
+
+setup: $(VENV) $(OVERLAY)
+
+build: $(VENV)
+	$(PYTHON) scripts/build.py
+
+demo: build
+	$(PYTHON) examples/demo.py $(if $(MODEL),--model "$(MODEL)")
+
+lint: $(VENV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+
+types: $(VENV)
+	$(PYTHON) -m mypy
+
+pytest: setup
+	$(PYTEST) $(PYTEST_ARGS)
+
+quick: setup lint
+	$(PYTEST) $(PYTEST_ARGS) -m "not slow"
+
+test: setup lint types pytest $(EXTRA_TESTS)

@@ -1,0 +1,68 @@
+"""Points the layer hooks of `kernels` and transformers at this copy of the package."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from . import layers
+
+DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
+
+LAYER_OF_HOOK: dict[str, type[nn.Module]] = {
+    "RMSNorm": layers.LigerRMSNorm,
+    "RMSNormZeroCentered": layers.LigerRMSNormZeroCentered,
+    "RMSNormGated": layers.LigerRMSNormGated,
+    "rotary_pos_emb": layers.liger_rotary_pos_emb_layer,
+    "SwiGLUMLP": layers.LigerSwiGLUMLP,
+    "GeGLUMLP": layers.LigerGEGLUMLP,
+    "SiLU": layers.LigerSiLU,
+    "GeLU": layers.LigerGELU,
+    "GeluTanh": layers.LigerGELUTanh,
+    "NewGELU": layers.LigerGELUTanh,
+    "FastGELU": layers.LigerGELUTanh,
+    "QuickGELU": layers.LigerQuickGELU,
+}
+
+
+@dataclass(frozen=True)
+class ImportedLayer:
+    """A repository, in the sense of `kernels`, for a layer that is already imported. It never asks the Hub."""
+
+    layer: type[nn.Module]
+
+    @property
+    def layer_name(self) -> str:
+        return self.layer.__name__
+
+    def load(self) -> type[nn.Module]:
+        return self.layer
+
+
+def register_layers() -> None:
+    """Map every hook that this package has a layer for to that layer, on every device and in every mode.
+
+    Call it before `kernels.kernelize(...)` or `from_pretrained(..., use_kernels=True)`. It holds for the process.
+    """
+    try:
+        from kernels import register_kernel_mapping
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("register_layers() needs the kernels package: pip install kernels") from error
+
+    stock = _transformers_mapping()
+    for hook, layer in LAYER_OF_HOOK.items():
+        # The narrowest capability range wins in `kernels`, so the stock table's ranges are taken over one by one.
+        entry = stock.setdefault(hook, {})
+        ranges = [device for device in entry if getattr(device, "type", None) in DEVICES]
+        ours: dict[Any, Any] = dict.fromkeys([*DEVICES, *ranges], ImportedLayer(layer))
+        register_kernel_mapping({hook: ours})
+        entry.update(ours)
+
+
+def _transformers_mapping() -> dict[str, dict[Any, Any]]:
+    """The table that transformers registers anew, over any other, on each load and each change of mode."""
+    try:
+        from transformers.integrations.hub_kernels import get_kernel_mapping_transformers
+    except ImportError:  # No transformers, or one that does not accept the installed `kernels`.
+        return {}
+    return get_kernel_mapping_transformers()

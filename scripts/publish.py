@@ -19,7 +19,8 @@ def read_build(directory: Path) -> tuple[str, dict[str, bytes]]:
     manifests = sorted(directory.glob("torch-*/metadata.json"))
     if not manifests or not (directory / "CARD.md").is_file():
         raise ValueError(f"{directory} holds no build; run scripts/build.py first")
-    versions, files = set(), {}
+    versions: set[int] = set()
+    files: dict[str, bytes] = {}
     for manifest in manifests:
         variant = read_tree(manifest.parent)
         files |= {f"build/{manifest.parent.name}/{name}": data for name, data in variant.items()}

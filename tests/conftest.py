@@ -1,0 +1,60 @@
+"""The same tests run on an NPU, on a GPU, and in Triton's interpreter where there is neither."""
+
+import os
+
+import pytest
+import torch
+
+ACCELERATED = any(hasattr(torch, kind) and getattr(torch, kind).is_available() for kind in ("npu", "cuda", "xpu"))
+if not ACCELERATED:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before the package is imported
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    from liger_kernels import _runtime
+
+    return _runtime.default_device()
+
+
+@pytest.fixture
+def launches():
+    """The names of the Triton kernels launched so far in the test."""
+    from .oracle import recording
+
+    with recording() as names:
+        yield names
+
+
+@pytest.fixture
+def target(monkeypatch):
+    """`target(name, ub_bytes)` plans for that chip until the test ends."""
+    from liger_kernels import _runtime
+
+    def plan_for(name, ub_bytes=None):
+        monkeypatch.setenv("LIGER_KERNELS_TARGET", name)
+        if ub_bytes:
+            monkeypatch.setenv("LIGER_KERNELS_UB_BYTES", str(ub_bytes))
+        _runtime.reset()
+
+    yield plan_for
+    monkeypatch.undo()
+    _runtime.reset()
+
+
+@pytest.fixture(params=["own-tiles", "small-tiles"])
+def tiling(request, target):
+    """The device's own plan, then Ascend's with a buffer so small that every loop over tiles runs."""
+    if request.param == "small-tiles":
+        target("Ascend910B1", 8192)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,104 @@
+"""Running someone else's forward on small CPU tensors, under watch, to learn what it computes.
+
+Agreement on random inputs proves that two functions are the same only if neither has a special case. So a probe
+fails if the code branches, uses a torch op that is not plain smooth arithmetic, or reads an attribute that it was
+not offered.
+"""
+
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from types import CodeType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+T = TypeVar("T")
+_SMOOTH = frozenset(
+    "add sub rsub mul div neg pow square sqrt rsqrt reciprocal mean sum linalg_vector_norm _fused_rms_norm "
+    "silu sigmoid gelu tanh erf _to_copy clone alias view _unsafe_view unsqueeze squeeze expand slice select split "
+    "split_with_sizes unbind cat stack repeat".split()
+)
+
+
+class UnknownBody(BaseException):
+    """Not an Exception, so that neither `hasattr` nor a handler in the probed code swallows it."""
+
+
+class _SmoothOnly(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ not in _SMOOTH:
+            raise UnknownBody
+        return func(*args, **(kwargs or {}))
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _require_straight(function: Any, seen: tuple[Any, ...] = ()) -> None:
+    """Neither the function nor a helper that it names may branch or store anything but locals."""
+    if not isinstance(function, FunctionType):
+        raise UnknownBody
+    if function in seen or function.__module__.split(".")[0] == "torch":
+        return
+    named = [cell.cell_contents for cell in function.__closure__ or ()]
+    for code in _codes(function.__code__):
+        for instruction in dis.get_instructions(code):
+            if "_IF_" in instruction.opname or instruction.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
+                raise UnknownBody
+        named += [function.__globals__.get(name) for name in code.co_names]
+    for helper in named:
+        if isinstance(helper, FunctionType):
+            _require_straight(helper, (*seen, function))
+
+
+def stand_in(cls: type, **attributes: Any) -> tuple[Any, set[str]]:
+    """A `self` with these attributes and the class's own methods, and the set of the attributes read from it."""
+    read: set[str] = set()
+
+    class StandIn:
+        def __getattr__(self, name: str) -> Any:
+            if name in attributes:
+                read.add(name)
+                return attributes[name]
+            method = inspect.getattr_static(cls, name, None)
+            _require_straight(method)
+            return MethodType(method, self)
+
+    return StandIn(), read
+
+
+def run(function: Any, *arguments: Any) -> Any:
+    _require_straight(function)
+    with _SmoothOnly():
+        result = function(*arguments)
+    first = result[0] if isinstance(result, tuple) else result
+    if not first.requires_grad:  # every probe passes `noise`, so the body has cut the graph
+        raise UnknownBody
+    return result
+
+
+def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype).requires_grad_()
+
+
+def same(got: torch.Tensor, want: torch.Tensor) -> bool:
+    return got.shape == want.shape and torch.allclose(got, want, rtol=2e-5, atol=2e-6)
+
+
+def in_isolation(probe: Callable[..., T], *arguments: Any) -> T | None:
+    """The probe's result, or None for an unknown body.
+
+    It gets a thread of its own, where the caller's autocast, grad mode, default device and dispatch modes are off.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(probe, *arguments).result()
+        except (UnknownBody, Exception):
+            return None

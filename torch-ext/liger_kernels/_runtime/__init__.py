@@ -1,0 +1,38 @@
+"""Device facts, the tile planner and the launcher: the only place that names a backend."""
+
+from .device import Chip, autocast_dtype, chip, default_device, device_guard, planned, reset
+from .dispatch import AUTOGRAD, DIRECT, FORMULA, first_order_only, opaque, route
+from .language import jit, tl
+from .launch import Launch
+from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
+from .specs import Spec, check_choice, check_floats, check_shape, row_stride, spec
+
+__all__ = [
+    "AUTOGRAD",
+    "DIRECT",
+    "FORMULA",
+    "Chip",
+    "Launch",
+    "Pattern",
+    "Spec",
+    "Tiles",
+    "autocast_dtype",
+    "ceil_div",
+    "ceil_pow2",
+    "check_choice",
+    "check_floats",
+    "check_shape",
+    "chip",
+    "default_device",
+    "device_guard",
+    "first_order_only",
+    "jit",
+    "opaque",
+    "plan_tiles",
+    "planned",
+    "reset",
+    "route",
+    "row_stride",
+    "spec",
+    "tl",
+]

@@ -1,0 +1,123 @@
+"""What the planner needs to know about a device, and how to get onto it."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+
+from .language import INTERPRETED, triton
+
+F = TypeVar("F", bound=Callable[..., Any])
+KIB = 1024
+
+
+class Chip(NamedTuple):
+    backend: str  # npu, cuda, rocm, xpu or cpu
+    name: str
+    cores: int  # vector cores on Ascend, multiprocessors on a GPU
+    buffer: int  # bytes of Unified Buffer on Ascend, of shared memory for one program on a GPU
+
+
+_GPUS = {
+    "sm80": Chip("cuda", "sm80", 108, 163 * KIB),
+    "sm90": Chip("cuda", "sm90", 132, 227 * KIB),
+    "gfx942": Chip("rocm", "gfx942", 304, 64 * KIB),
+}
+_INTERPRETER = Chip("cpu", "interpreter", 2, 227 * KIB)
+_caches: list[Any] = []
+
+#: Device types whose tensors go to the kernels. All others get the PyTorch formulas.
+KERNEL_DEVICES = {"cuda", "xpu", "npu"}
+
+
+def planned(function: F) -> F:
+    """Caches a function whose result depends on the chip, until `reset`."""
+    _caches.append(functools.lru_cache(maxsize=4096)(function))
+    return cast(F, _caches[-1])
+
+
+def reset() -> None:
+    """Forgets every plan, so that a change to LIGER_KERNELS_TARGET or LIGER_KERNELS_UB_BYTES takes effect."""
+    for cache in _caches:
+        cache.cache_clear()
+    KERNEL_DEVICES.discard("cpu")
+    if INTERPRETED or os.environ.get("LIGER_KERNELS_TARGET"):
+        KERNEL_DEVICES.add("cpu")
+
+
+reset()
+
+
+def _ascend(name: str, cores: int) -> Chip:
+    # The driver does not report the Unified Buffer. Atlas A2 and A3 have 192 KiB, the 950 series 256.
+    size = 256 * KIB if re.match(r"Ascend(910_95|950)", name) else 192 * KIB
+    if override := os.environ.get("LIGER_KERNELS_UB_BYTES"):
+        if not override.isdecimal() or int(override) < 4 * KIB:
+            raise ValueError(f"LIGER_KERNELS_UB_BYTES must be a number of bytes, at least 4096, not {override!r}")
+        size = int(override)
+    return Chip("npu", name, cores, size)
+
+
+def _named(name: str) -> Chip:
+    if re.fullmatch(r"Ascend\d{3}[\w-]*", name):
+        return _ascend(name, 40 if name.startswith(("Ascend910B3", "Ascend910B4")) else 48)
+    if name not in _GPUS:
+        raise ValueError(
+            f"LIGER_KERNELS_TARGET must be an Ascend chip, such as Ascend910B1, or one of {', '.join(_GPUS)}, "
+            f"not {name!r}"
+        )
+    return _GPUS[name]
+
+
+def _require_triton(device: torch.device) -> None:
+    if device.type == "npu" and not (triton and "ascend" in triton.backends.backends):
+        raise ImportError(
+            "liger_kernels needs triton-ascend, in place of triton, to run on an Ascend NPU: "
+            "pip uninstall -y triton triton-ascend && pip install triton-ascend"
+        )
+    if triton is None:
+        raise ImportError(f"liger_kernels needs Triton to run its kernels on {device.type}: pip install triton")
+
+
+@planned
+def chip(device: torch.device) -> Chip:
+    """The chip to plan for when tensors are on `device`."""
+    _require_triton(device)
+    if target := os.environ.get("LIGER_KERNELS_TARGET"):
+        return _named(target)
+    if device.type == "cpu":
+        return _INTERPRETER
+    if device.type == "xpu":
+        facts = torch.xpu.get_device_properties(device)
+        return Chip("xpu", facts.name, facts.gpu_subslice_count, 64 * KIB)
+    driver = triton.runtime.driver.active
+    with device_guard(device):
+        facts = driver.utils.get_device_properties(driver.get_current_device())
+        if device.type == "npu":
+            return _ascend(driver.get_current_target().arch, facts["num_vectorcore"])
+    backend = "rocm" if torch.version.hip else "cuda"
+    return Chip(backend, torch.cuda.get_device_name(device), facts["multiprocessor_count"], facts["max_shared_mem"])
+
+
+def default_device() -> torch.device:
+    """The best device here. torch loads torch_npu by itself where it is installed, so it is never imported."""
+    for kind in ("npu", "cuda", "xpu"):
+        if hasattr(torch, kind) and getattr(torch, kind).is_available():
+            return torch.device(kind, getattr(torch, kind).current_device())
+    return torch.device("cpu")
+
+
+def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Makes `device` the current one. Triton launches on the current device, and on that device's current stream."""
+    return contextlib.nullcontext() if device.type == "cpu" else getattr(torch, device.type).device(device.index)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast gives a matmul on `device`, or None where it is off."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None

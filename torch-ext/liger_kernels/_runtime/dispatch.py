@@ -1,0 +1,63 @@
+"""Which way a call goes: to the formula, straight to the kernel, or through autograd and torch.compile."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from .device import KERNEL_DEVICES
+
+F = TypeVar("F", bound=Callable[..., Any])
+FORMULA, DIRECT, AUTOGRAD = range(3)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+
+if importlib.util.find_spec(".._ops", __package__):  # a Hub build has one, so that two builds can share a process
+    _qualify = importlib.import_module(".._ops", __package__).add_op_namespace_prefix
+else:
+    _qualify = "liger_kernels::{}".format
+
+
+def route(first: Any, *others: Any) -> int:
+    """Kernels take plain tensors of three dtypes. The formula takes the rest, such as fp64, and names what is bad."""
+    if type(first) not in _PLAIN or first.dtype not in _KERNEL_DTYPES:
+        return FORMULA
+    if not (first.is_cuda or first.device.type in KERNEL_DEVICES) or forward_ad._current_level >= 0:
+        return FORMULA
+    differentiable = first.requires_grad
+    for tensor in others:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN or tensor.dtype not in _KERNEL_DTYPES:
+                return FORMULA
+            differentiable = differentiable or tensor.requires_grad
+    return AUTOGRAD if differentiable and torch.is_grad_enabled() else DIRECT
+
+
+def first_order_only(name: str) -> None:
+    """For a backward: under create_graph=True its result would pass for a constant, and give a wrong derivative."""
+    if not is_compiling() and torch.is_grad_enabled():
+        raise RuntimeError(f"{name} has no second derivative: create_graph=True is not supported")
+
+
+def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Makes a launcher a custom op while compiling, and leaves it a plain call otherwise, which is 8 to 15 µs quicker.
+
+    `fake` takes the launcher's arguments and returns empty outputs.
+    """
+    name = schema[: schema.index("(")]
+
+    def decorate(launcher: F) -> F:
+        qualified = _qualify(name)
+        op = torch.library.custom_op(qualified, launcher, mutates_args=(), schema=schema[len(name) :])
+        op.register_fake(fake)
+        overload = getattr(getattr(torch.ops, qualified.split("::")[0]), name).default
+
+        def call(*arguments: Any) -> Any:
+            return overload(*arguments) if is_compiling() else launcher(*arguments)
+
+        return cast(F, call)
+
+    return decorate

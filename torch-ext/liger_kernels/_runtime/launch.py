@@ -1,0 +1,59 @@
+"""Launching a kernel with little work on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .device import chip, device_guard
+from .language import INTERPRETED, triton
+from .plan import Tiles
+
+# The compiled launcher's calling convention is private to Triton, so only versions run on a GPU take the short cut.
+_SHORT_CUT = triton is not None and not INTERPRETED and triton.__version__.startswith("3.6.")
+
+
+class Launch:
+    """A kernel with its grid and all its arguments but the tensors, which come first in its signature.
+
+    Every call must pass the same dtypes, and None in the same places. Triton then has only the alignment of the
+    pointers left to specialise on, so aligned calls after the first go straight to the compiled launcher.
+    `copy` lists the positions of the inputs that the kernel cannot read in place.
+    """
+
+    def __init__(
+        self, kernel: Any, device: torch.device, tiles: Tiles, programs: int, copy: Sequence[int] = (), **arguments: Any
+    ) -> None:
+        self.kernel, self.device, self.programs, self.copy = kernel, device, programs, copy
+        self.arguments = tuple(arguments[name] for name in kernel.arg_names[len(kernel.arg_names) - len(arguments) :])
+        self.options = {} if chip(device).backend == "npu" else {"num_warps": tiles.warps}
+        self._compiled: tuple[Any, ...] | None = None
+
+    def __call__(self, *tensors: Any) -> None:
+        if self.copy:
+            tensors = tuple(t.contiguous() if i in self.copy else t for i, t in enumerate(tensors))
+        if self._compiled is not None:
+            launch, index, fixed, hooks = self._compiled
+            pointers, bits = [], 0
+            for tensor in tensors:
+                pointer = 0 if tensor is None else tensor.data_ptr()
+                bits |= pointer
+                pointers.append(pointer)
+            if not (bits & 15 or hooks) and torch._C._cuda_getDevice() == index:
+                stream = torch._C._cuda_getCurrentRawStream(index)
+                launch(self.programs, 1, 1, stream, *fixed, *pointers, *self.arguments)
+                return
+        if self.programs:
+            with device_guard(self.device):
+                compiled = self.kernel[(self.programs,)](*tensors, *self.arguments, **self.options)
+            if _SHORT_CUT and self.device.type == "cuda" and not torch.version.hip:
+                self._remember(compiled, tensors)
+
+    def _remember(self, compiled: Any, tensors: Sequence[Any]) -> None:
+        run, hooks = compiled.run, getattr(triton.knobs.runtime.launch_enter_hook, "calls", None)
+        aligned = all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
+        if aligned and hooks is not None and not (run.global_scratch_size or run.profile_scratch_size):
+            scratch, profiler = (None, None), (None, None, None)
+            flags = (run.launch_cooperative_grid, run.launch_pdl)
+            fixed = (compiled.function, *flags, *scratch, compiled.packed_metadata, *profiler)
+            self._compiled = (run.launch, self.device.index, fixed, hooks)

@@ -1,0 +1,190 @@
+"""Layers for `kernels.kernelize`.
+
+kernelize binds a layer's forward to the module that it replaces, so `self` is that module and `type(self).forward`
+is its original. Each forward finds out what the original computes, returns the same in the same dtype, and runs
+the original where it does not know the body. A layer that is used by itself computes what its docstring says.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._bodies import ACTIVATION_KEYS, activation_of, mlp_body, norm_body, original_function, rotary_body
+from .ops.glu import glu, quick_gelu
+from .ops.norm import norm
+from .ops.rope import promoted, rope, rotate
+
+__all__ = [
+    "LigerGEGLUMLP",
+    "LigerGELU",
+    "LigerGELUTanh",
+    "LigerQuickGELU",
+    "LigerRMSNorm",
+    "LigerRMSNormGated",
+    "LigerRMSNormZeroCentered",
+    "LigerSiLU",
+    "LigerSwiGLUMLP",
+    "liger_rotary_pos_emb",
+    "liger_rotary_pos_emb_layer",
+]
+
+
+class _Layer(nn.Module):
+    has_backward = True
+    can_torch_compile = True
+
+
+def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = None) -> Any:
+    """Runs what the layer replaced. That may broadcast shapes which our op `refused`; if not, ours is the clearer error."""
+    if refused is not None and isinstance(module, _Layer):
+        raise refused
+    function = original_function(type(module))
+    try:
+        return function(*arguments) if function else type(module).forward(module, *arguments)
+    except RuntimeError:
+        if refused is None:
+            raise
+    raise refused
+
+
+def _norm(module: Any, x: Tensor, gate: Tensor | None, own: tuple[Any, ...]) -> Tensor:
+    body = own if isinstance(module, _Layer) else norm_body(type(module))
+    arguments = (x,) if gate is None else (x, gate)
+    if body is None:
+        return _original(module, *arguments)
+    eps_name, offset, rounding, promotes, activation = body
+    activation = ACTIVATION_KEYS.get(getattr(module, activation)) if activation else "silu"
+    if activation is None:
+        return _original(module, *arguments)
+    weight = module._parameters.get("weight")  # nn.Module's __getattr__ would cost a tenth of the call
+    if weight is None:
+        weight = module.weight
+    dtype = None
+    if promotes and weight is not None and weight.dtype != x.dtype:
+        dtype = torch.promote_types(weight.dtype, x.dtype)
+    try:
+        return norm(
+            x, None, gate, weight, None, (getattr(module, eps_name), offset, rounding, activation, False, dtype)
+        )
+    except ValueError as error:
+        return _original(module, *arguments, refused=error)
+
+
+class LigerRMSNorm(_Layer):
+    """For the `RMSNorm` hook: Llama's norm, from `weight` and `variance_epsilon`."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return _norm(self, hidden_states, None, ("variance_epsilon", 0.0, "llama", True, None))
+
+
+class LigerRMSNormZeroCentered(_Layer):
+    """For the `RMSNormZeroCentered` hook: Gemma's norm, from `1 + weight` and `eps`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _norm(self, x, None, ("eps", 1.0, "gemma", False, None))
+
+
+class LigerRMSNormGated(_Layer):
+    """For the `RMSNormGated` hook: Llama's norm times the gate's `activation`."""
+
+    def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+        if gate is None:
+            return _original(
+                self, hidden_states, refused=ValueError("gate must be a tensor") if isinstance(self, _Layer) else None
+            )
+        return _norm(self, hidden_states, gate, ("variance_epsilon", 0.0, "llama", False, "activation"))
+
+
+class liger_rotary_pos_emb_layer(_Layer):
+    """For the `rotary_pos_emb` hook: Llama's `apply_rotary_pos_emb`."""
+
+    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None) -> Any:
+        body = (False, False, False, "promoted", 1) if isinstance(self, _Layer) else rotary_body(type(self))
+        arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
+        if body is None:
+            return _original(self, *arguments)
+        per_pair, interleaved, reverse, rule, axis = body
+        if rule == "promoted":
+            q_dtype, k_dtype = promoted(q, cos, sin), promoted(k, cos, sin)
+        else:
+            q_dtype, k_dtype = q.dtype, (k if rule == "own" else q).dtype
+        options = (
+            axis if unsqueeze_dim is None else unsqueeze_dim,
+            q.shape[-1],
+            per_pair,
+            interleaved,
+            reverse,
+            -1,
+            -1,
+        )
+        try:
+            return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
+        except ValueError as error:
+            return _original(self, *arguments, refused=error)
+
+
+def liger_rotary_pos_emb(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Llama's `apply_rotary_pos_emb` as a function."""
+    return rope(q, k, cos, sin, unsqueeze_dim, promote=True)
+
+
+def _mlp(module: Any, x: Tensor, own: str) -> Tensor:
+    body = (False, None, own) if isinstance(module, _Layer) else mlp_body(type(module))
+    if body is None:
+        return _original(module, x)
+    packed, attribute, activation = body
+    if attribute:
+        activation = activation_of(getattr(module, attribute))
+    if activation is None:
+        return _original(module, x)
+    halves = (module.gate_up_proj(x),) if packed else (module.gate_proj(x), module.up_proj(x))
+    return module.down_proj(glu(*halves, activation=activation))
+
+
+class LigerSwiGLUMLP(_Layer):
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))`. In another module's place it keeps that module's activation."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _mlp(self, x, "silu")
+
+
+class LigerGEGLUMLP(_Layer):
+    """The same with GELU's tanh form."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _mlp(self, x, "gelu_tanh")
+
+
+# torch has one kernel each for SiLU and the two GELUs. It runs at the memory's speed and launches quicker than Triton.
+
+
+class LigerSiLU(_Layer):
+    """For the `SiLU` hook."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.silu(input)
+
+
+class LigerGELU(_Layer):
+    """For the `GeLU` hook."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input)
+
+
+class LigerGELUTanh(_Layer):
+    """For the `GeluTanh`, `NewGELU` and `FastGELU` hooks, which spell out the same function."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input, approximate="tanh")
+
+
+class LigerQuickGELU(_Layer):
+    """For the `QuickGELU` hook."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return quick_gelu(input)

@@ -1,0 +1,261 @@
+"""Row norms: RMSNorm, with a residual or a gate, and LayerNorm."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import (
+    AUTOGRAD,
+    FORMULA,
+    Launch,
+    Pattern,
+    Spec,
+    ceil_div,
+    check_choice,
+    check_floats,
+    check_shape,
+    chip,
+    first_order_only,
+    opaque,
+    plan_tiles,
+    planned,
+    route,
+    spec,
+)
+from .._runtime.specs import FLOATS
+from ._norm_kernels import norm_backward_kernel, norm_forward_kernel, norm_row_means_kernel, sum_parts_kernel
+from ._tiles import ACTIVATIONS, as_matrices, empty_like
+
+#: eps, offset, rounding, activation, center, dtype
+Options = tuple[float, float, str, str, bool, torch.dtype | None]
+Maybe = Tensor | None
+
+
+def formula(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
+    eps, offset, rounding, activation, center, dtype = options
+    h = x if residual is None else x + residual
+    wide = torch.promote_types(h.dtype, torch.float32)
+    y = h.to(wide)
+    if center:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    if rounding == "llama":
+        y = y.to(h.dtype)
+    if weight is not None:
+        y = y * (weight.to(wide) + offset if offset else weight)
+    if bias is not None:
+        y = y + bias
+    if gate is not None:
+        y = y * ACTIVATIONS[activation](gate.to(wide))
+    return y.to(dtype or h.dtype), h
+
+
+def _check(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, options: Options) -> None:
+    eps, offset, rounding, activation, _, dtype = options
+    check_floats(x=x, residual=residual, gate=gate, weight=weight, bias=bias)
+    check_shape(x.shape, residual=residual, gate=gate)
+    check_shape(x.shape[-1:], weight=weight, bias=bias)
+    check_choice(("llama", "gemma"), rounding=rounding)
+    check_choice(ACTIVATIONS, activation=activation)
+    check_choice((None, *FLOATS), dtype=dtype)
+    if not isinstance(eps, (int, float)) or not eps >= 0:
+        raise ValueError(f"eps must be a number, at least 0, not {eps!r}")
+    if offset and weight is None:
+        raise ValueError("offset is added to weight, which is None")
+
+
+def _itemsize(*tensors: Spec | None) -> int:
+    return max(tensor.dtype.itemsize for tensor in tensors if tensor)
+
+
+@planned
+def _plan_forward(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, options: Options, keep: bool) -> Launch:
+    x, residual, gate, weight, bias = (t and Spec(*t) for t in (x, residual, gate, weight, bias))
+    _check(x, residual, gate, weight, bias, options)
+    eps, offset, rounding, activation, center, dtype = options
+    n_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    (x_stride, residual_stride, gate_stride, _, _), copy = as_matrices(x, residual, gate, weight, bias)
+    streamed = max(_itemsize(x, residual, gate), (dtype or x.dtype).itemsize) * (2 + 2 * bool(residual) + bool(gate))
+    live = 3 + bool(residual) + 2 * bool(gate) + center + 2 * bool(bias)
+    tiles = plan_tiles(chip(x.device), Pattern.ROWS, width, streamed, live)
+    return Launch(
+        norm_forward_kernel, x.device, tiles, tiles.grid(ceil_div(n_rows, tiles.rows)) if width else 0, copy,
+        n_rows=n_rows, x_stride=x_stride, residual_stride=residual_stride, gate_stride=gate_stride,
+        eps=float(eps), offset=float(offset), WIDTH=width, CENTER=center, ROUND=rounding == "llama",
+        ACTIVATION=activation, ROWS=tiles.rows, COLS=tiles.cols,
+    )  # fmt: skip
+
+
+def _outputs(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, keep: bool, *options: Any) -> Any:
+    h = None if residual is None else empty_like(x, torch.promote_types(x.dtype, residual.dtype))
+    stats = x.new_empty((2 if options[4] else 1, *x.shape[:-1]), dtype=torch.float32) if keep else None
+    return empty_like(x if h is None else h, options[5]), h, stats
+
+
+_OPTIONS = "float eps, float offset, str rounding, str activation, bool center, ScalarType? dtype"
+
+
+@opaque(
+    f"norm_forward(Tensor x, Tensor? residual, Tensor? gate, Tensor? weight, Tensor? bias, bool keep, {_OPTIONS})"
+    " -> (Tensor, Tensor?, Tensor?)",
+    _outputs,
+)
+def _forward(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, keep: bool, *options: Any) -> Any:
+    """The output, the sum with the residual if there is one, and if `keep` the statistics for the backward."""
+    launch = _plan_forward(spec(x), spec(residual), spec(gate), spec(weight), spec(bias), options, keep)
+    y, h, stats = _outputs(x, residual, gate, weight, bias, keep, *options)
+    launch(x, residual, gate, weight, bias, y, h, stats)
+    return y, h, stats
+
+
+@planned
+def _plan_backward(
+    x: Any, dy: Any, dh: Any, gate: Any, weight: Any, dw: torch.dtype | None, db: torch.dtype | None, options: Options
+) -> tuple[Launch | None, Launch, Launch | None, tuple[int, int]]:
+    x, dy, dh, gate, weight = (t and Spec(*t) for t in (x, dy, dh, gate, weight))
+    _, offset, _, activation, center, _ = options
+    n_rows, width, target = math.prod(x.shape[:-1]), x.shape[-1], chip(x.device)
+    shared = dict(n_rows=n_rows, offset=float(offset), WIDTH=width, CENTER=center, ACTIVATION=activation)
+    streamed = _itemsize(x, dy, gate) * (3 + bool(dh) + 2 * bool(gate))
+    live = 4 + bool(dh) + 4 * bool(gate) + bool(db) + center
+    tiles = plan_tiles(target, Pattern.SUMS, width, streamed, live)
+
+    across = ceil_div(width, tiles.cols)
+    shares = min(ceil_div(n_rows, tiles.rows), max(1, tiles.programs // max(across, 1)))
+    (x_stride, dy_stride, dh_stride, gate_stride, _), copy = as_matrices(x, dy, dh, gate, weight)
+    shared.update(x_stride=x_stride, dy_stride=dy_stride, gate_stride=gate_stride, ROWS=tiles.rows, COLS=tiles.cols)
+    main = Launch(
+        norm_backward_kernel, x.device, tiles, shares * across, copy, **shared,
+        dh_stride=dh_stride, SUM_DW=bool(dw), SUM_DB=bool(db), STAGES=tiles.stages,
+    )  # fmt: skip
+    means = total = None
+    if across > 1:
+        programs = plan_tiles(target, Pattern.ROWS, width, streamed, live).grid(ceil_div(n_rows, tiles.rows))
+        means = Launch(norm_row_means_kernel, x.device, tiles, programs, as_matrices(x, dy, gate, weight)[1], **shared)
+    if dw or db:
+        tall = plan_tiles(target, Pattern.COLUMNS, width, 4, 2)
+        total = Launch(
+            sum_parts_kernel, x.device, tall, tall.grid(ceil_div(width, tall.cols)),
+            n_parts=shares, WIDTH=width, ROWS=tall.rows, COLS=tall.cols,
+        )  # fmt: skip
+    return means, main, total, (shares * (bool(dw) + bool(db)), width)
+
+
+def _gradients(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, stats: Tensor, *rest: Any) -> Any:
+    dw, db = (None if dtype is None else x.new_empty(x.shape[-1], dtype=dtype) for dtype in rest[:2])
+    return empty_like(x), None if gate is None else empty_like(gate), dw, db
+
+
+@opaque(
+    "norm_backward(Tensor x, Tensor dy, Tensor? dh, Tensor? gate, Tensor? weight, Tensor stats, ScalarType? dw,"
+    f" ScalarType? db, {_OPTIONS}) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    _gradients,
+)
+def _backward(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, stats: Tensor, *rest: Any) -> Any:
+    """`rest` is the dtypes of the weight's and the bias's gradients (None where not wanted), then the options."""
+    plan = _plan_backward(spec(x), spec(dy), spec(dh), spec(gate), spec(weight), rest[0], rest[1], rest[2:])
+    find_means, main, sum_parts, parts_shape = plan
+    dx, d_gate, dw, db = _gradients(x, dy, dh, gate, weight, stats, *rest)
+    means = parts = None
+    if find_means:
+        means = torch.empty_like(stats)
+        find_means(x, dy, gate, weight, stats, means)
+    if sum_parts:
+        parts = stats.new_empty(parts_shape)
+    main(x, dy, dh, gate, weight, stats, means, dx, d_gate, parts)
+    if sum_parts:
+        sum_parts(parts, dw, db)
+    return dx, d_gate, dw, db
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
+        y, h, stats = _forward(x, residual, gate, weight, bias, True, *options)
+        ctx.save_for_backward(x if h is None else h, gate, weight, stats)
+        ctx.options = options
+        ctx.wanted = [t.dtype if t is not None and t.requires_grad else None for t in (weight, bias)]
+        return y if h is None else (y, h)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dh: Maybe = None) -> tuple[Maybe, ...]:
+        first_order_only("norm")
+        x, gate, weight, stats = ctx.saved_tensors
+        dx, d_gate, dw, db = _backward(x, dy, dh, gate, weight, stats, *ctx.wanted, *ctx.options)
+        return dx, None if dh is None else dx, d_gate, dw, db, None
+
+
+def norm(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
+    way = route(x, weight, bias, residual, gate)
+    if way == FORMULA or options[5] is torch.float64:
+        _check(x, residual, gate, weight, bias, options)
+        y, h = formula(x, residual, gate, weight, bias, options)
+    elif way == AUTOGRAD:
+        return _Norm.apply(x, residual, gate, weight, bias, options)
+    else:
+        y, h, _ = _forward(x, residual, gate, weight, bias, False, *options)
+    return y if residual is None else (y, h)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    rounding: str = "llama",
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x / sqrt(mean(x²) + eps) * (offset + weight)` over the last axis, computed in fp32.
+
+    With `rounding="llama"` the normalised value is rounded to x's dtype before the weight multiplies it; with
+    "gemma" only the result is rounded. `dtype` is the result's, by default x's.
+    """
+    return norm(x, None, None, weight, None, (eps, offset, rounding, "silu", False, dtype))
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    rounding: str = "llama",
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual, ...)` and `x + residual`, in one pass."""
+    if residual is None:
+        raise TypeError("residual must be a tensor, not None")
+    return norm(x, residual, None, weight, None, (eps, offset, rounding, "silu", False, dtype))
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    activation: str = "silu",
+    offset: float = 0.0,
+    rounding: str = "llama",
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`rms_norm(x, ...) * activation(gate)`, with any activation of `glu`."""
+    if gate is None:
+        raise TypeError("gate must be a tensor, not None")
+    return norm(x, None, gate, weight, None, (eps, offset, rounding, activation, False, dtype))
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis. `dtype` is the result's, by default x's."""
+    return norm(x, None, None, weight, bias, (eps, 0.0, "gemma", "silu", True, dtype))

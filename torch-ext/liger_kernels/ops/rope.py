@@ -1,0 +1,290 @@
+"""Rotary position embedding of q and k: half-split or interleaved, whole or partial, complex or multimodal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from .._runtime import (
+    AUTOGRAD,
+    FORMULA,
+    Launch,
+    Pattern,
+    Spec,
+    ceil_pow2,
+    check_floats,
+    check_shape,
+    chip,
+    first_order_only,
+    opaque,
+    plan_tiles,
+    planned,
+    route,
+    spec,
+)
+from ._rope_kernels import rope_kernel
+
+#: head_axis, rotary_dim, per_pair, interleaved, reverse, then the lengths of a multimodal table's first two
+#: sections (-1, -1 for a plain table)
+Options = tuple[int, int, bool, bool, bool, int, int]
+Pair = tuple[Tensor, Tensor]
+
+
+def formula(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, options: Options) -> Tensor:
+    head_axis, rotary_dim, per_pair, interleaved, reverse, first, second = options
+    half, wide = rotary_dim // 2, torch.promote_types(torch.promote_types(x.dtype, cos.dtype), torch.float32)
+
+    def halves(t: Tensor) -> Pair:
+        return (
+            (t[..., 0:rotary_dim:2], t[..., 1:rotary_dim:2])
+            if interleaved
+            else (t[..., :half], t[..., half:rotary_dim])
+        )
+
+    def angles(table: Tensor) -> list[Tensor]:
+        both = (table, table) if per_pair else halves(table)
+        if first >= 0:
+            split = first + second
+            return [torch.cat((t[0, ..., :first], t[1, ..., first:split], t[2, ..., split:]), -1) for t in both]
+        return list(both)
+
+    if sin is None:
+        cos, sin = halves(cos)
+    cos1, cos2, sin1, sin2 = (t.to(wide).unsqueeze(head_axis) for t in angles(cos) + angles(-sin if reverse else sin))
+    x1, x2 = halves(x.to(wide))
+    turned = (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
+    y = torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)
+    return torch.cat((y.to(dtype), x[..., rotary_dim:].to(dtype)), -1)  # the only rounding
+
+
+def _without(values: Sequence[int], axis: int) -> tuple[int, ...]:
+    return (*values[:axis], *values[axis + 1 :])
+
+
+def _check(q: Any, k: Any, cos: Any, sin: Any, options: Options) -> None:
+    head_axis, rotary_dim, per_pair, _, _, first, _ = options
+    check_floats(q=q, k=k, cos=cos, sin=sin)
+    check_shape(cos.shape, sin=sin)
+    rank, size = len(q.shape), q.shape[-1]
+    if rank not in (3, 4):
+        raise ValueError(f"q must have 3 or 4 axes, not shape {tuple(q.shape)}")
+    if not isinstance(head_axis, int) or not -rank <= head_axis < rank or head_axis % rank == rank - 1:
+        raise ValueError(f"unsqueeze_dim must be the axis of q's heads, one before its last, not {head_axis!r}")
+    shape = _without(q.shape, head_axis % rank)
+    if len(k.shape) != rank or _without(k.shape, head_axis % rank) != shape:
+        raise ValueError(f"k must have q's shape {tuple(q.shape)}, its heads aside, not {tuple(k.shape)}")
+    if not isinstance(rotary_dim, (int, torch.SymInt)) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
+        raise ValueError(f"rotary_dim, by default cos's width, must be even and at most q's {size}, not {rotary_dim!r}")
+    width = rotary_dim // 2 if per_pair and sin is not None else rotary_dim
+    lead, got = (3,) if first >= 0 else (), tuple(cos.shape)
+    tokens = got[len(lead) : -1]
+    fits = len(tokens) == rank - 2 and all(n == 1 or n == full for n, full in zip(tokens, shape, strict=False))
+    if not fits or got[: len(lead)] != lead or got[-1] != width:
+        name = "the frequencies, as pairs of reals," if sin is None else "cos"
+        raise ValueError(f"{name} must have shape {(*lead, *shape[:-1], width)} or a batch of 1, not {got}")
+
+
+def _dense(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
+    """Strides with no gaps; `transposed` swaps the two axes before the last, as attention's views of q and k do."""
+    outer, inner, size = shape[-3:]
+    strides = (size, outer * size, 1) if transposed else (inner * size, size, 1)
+    return (outer * inner * size, *strides) if len(shape) == 4 else strides
+
+
+def _steps(name: str, shape: Sequence[int], strides: Sequence[int], head_axis: int) -> dict[str, int]:
+    """The kernel's batch, step and head strides. An axis of length 1 gets 0, which also broadcasts it."""
+    strides = [0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)]
+    batch, step = (0, *_without(strides, head_axis))[-3:-1]
+    return {f"{name}_batch": batch, f"{name}_step": step, f"{name}_head": strides[head_axis]}
+
+
+@planned
+def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[Launch, Sequence[int], Sequence[int]]:
+    inputs = [t and Spec(*t) for t in (q, k, cos, sin)]
+    q_dtype, k_dtype, transposed, backward = form[:4]
+    _check(*inputs, form[4:])
+    head_axis, rotary_dim, per_pair, interleaved, reverse, first, second = form[4:]
+    copy = [i for i, t in enumerate(inputs) if t and t.shape[-1] > 1 and t.strides[-1] != 1]
+    for i in copy:
+        inputs[i] = inputs[i]._replace(strides=torch.empty(inputs[i].shape, device="meta").stride())
+    q, k, cos, sin = inputs
+    head_axis %= len(q.shape)
+
+    arguments: dict[str, Any] = {}
+    for name, x in (("q", q), ("k", k)):
+        arguments |= _steps(name, x.shape, x.strides, head_axis)
+        arguments |= _steps(f"{name}_out", x.shape, _dense(x.shape, transposed), head_axis)
+    for name, table in (("cos", cos), ("sin", sin or cos)):
+        shape, strides = (table.shape, table.strides) if first >= 0 else ((1, *table.shape), (0, *table.strides))
+        arguments |= _steps(name, shape, strides, 0)
+        arguments[f"{name}_axis"] = arguments.pop(f"{name}_head")
+
+    batch, steps, size = (1, *_without(q.shape, head_axis))[-3:]
+    streamed = max(q.dtype.itemsize + q_dtype.itemsize, k.dtype.itemsize + k_dtype.itemsize)
+    tiles = plan_tiles(chip(q.device), Pattern.ROWS, rotary_dim, 2 * streamed, 4 + 2 * interleaved)
+    q_rows, k_rows = (min(tiles.rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
+    tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // tiles.rows))
+    half = rotary_dim // 2
+    launch = Launch(
+        rope_kernel, q.device, tiles, tiles.grid(batch * steps), copy, n_tokens=batch * steps, n_steps=steps, **arguments,
+        Q_HEADS=q.shape[head_axis], K_HEADS=k.shape[head_axis], SIZE=size, HALF=half,
+        SECOND=half if first < 0 else first, THIRD=half if first < 0 else first + second, INTERLEAVED=interleaved,
+        PER_PAIR=per_pair, REVERSE=reverse, BACKWARD=backward, Q_ROWS=q_rows, K_ROWS=k_rows, COLS=tiles.cols,
+    )  # fmt: skip
+    return launch, _dense(q.shape, transposed), _dense(k.shape, transposed)
+
+
+def _empty(x: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if dtype == x.dtype and strides == x.stride():
+        return torch.empty_like(x)
+    return x.new_empty_strided(x.shape, strides, dtype=dtype)
+
+
+def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> Any:
+    return tuple(x.new_empty_strided(x.shape, _dense(x.shape, form[2]), dtype=form[i]) for i, x in enumerate((q, k)))
+
+
+@opaque(
+    "rope(Tensor q, Tensor k, Tensor cos, Tensor? sin, ScalarType q_dtype, ScalarType k_dtype, bool transposed,"
+    " bool backward, int head_axis, SymInt rotary_dim, bool per_pair, bool interleaved, bool reverse, int first,"
+    " int second) -> (Tensor, Tensor)",
+    _fake,
+)
+def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> Pair:
+    launch, q_strides, k_strides = _plan(spec(q), spec(k), spec(cos), spec(sin), form)
+    q_out, k_out = _empty(q, q_strides, form[0]), _empty(k, k_strides, form[1])
+    launch(q, k, cos, sin, q_out, k_out)
+    return q_out, k_out
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, form: tuple[Any, ...]) -> Pair:
+        ctx.save_for_backward(cos, sin)
+        ctx.form = (q.dtype, k.dtype, form[2], True, *form[4:])
+        return _launch(q, k, cos, sin, *form)
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        first_order_only("rope")
+        return *_launch(dq, dk, *ctx.saved_tensors, *ctx.form), None, None, None
+
+
+def rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, q_dtype: torch.dtype, k_dtype: torch.dtype, options: Options
+) -> Pair:
+    """What every form of RoPE calls, with nothing left to infer."""
+    way = route(q, k, cos, sin)
+    if way == AUTOGRAD and (cos.requires_grad or (sin is not None and sin.requires_grad)):
+        way = FORMULA  # learned frequencies: the kernel gives no gradient for the table
+    if way == FORMULA or is_compiling() or q.dim() < 3:
+        _check(q, k, cos, sin, options)
+    if way == FORMULA:
+        return formula(q, cos, sin, q_dtype, options), formula(k, cos, sin, k_dtype, options)
+    strides = q.stride()
+    transposed = bool(strides[-3] < strides[-2])
+    if way == AUTOGRAD:
+        return _Rope.apply(q, k, cos, sin, (q_dtype, k_dtype, transposed, False, *options))
+    return _launch(q, k, cos, sin, q_dtype, k_dtype, transposed, False, *options)
+
+
+def promoted(x: Tensor, cos: Tensor, sin: Tensor) -> torch.dtype:
+    """The dtype of `x * cos + x * sin`."""
+    dtype = x.dtype
+    return (
+        dtype
+        if dtype == cos.dtype == sin.dtype
+        else torch.promote_types(dtype, torch.promote_types(cos.dtype, sin.dtype))
+    )
+
+
+def _require_tensors(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor) or value.dim() == 0:
+            raise TypeError(f"{name} must be a tensor with at least one axis, not {value!r}")
+
+
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+    *,
+    rotary_dim: int | None = None,
+    interleaved: bool = False,
+    promote: bool = False,
+) -> Pair:
+    """Turns pairs of channels of q and k by the angles in cos and sin, and returns new tensors.
+
+    q and k are (batch, heads, tokens, size) with `unsqueeze_dim=1`, and (batch, tokens, heads, size) with 2. Without
+    the batch axis, `unsqueeze_dim` is again the axis of the heads. cos and sin are (batch, tokens, width), where
+    the batch may be 1 or left out.
+
+    The first `rotary_dim` channels turn, by default `width` of them. The tables hold a value for each of these, or
+    one for each pair if `rotary_dim` is twice their width. Channel i pairs with i + rotary_dim / 2, or with its
+    neighbour if `interleaved`. The results keep their dtypes; with `promote` they take those of `q * cos`.
+    """
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(sin, Tensor) and getattr(cos, "ndim", 0)):
+        _require_tensors(q=q, k=k, cos=cos, sin=sin)
+    if cos.dim() == 2 and q.dim() == 4:
+        cos, sin = cos[None], sin[None]
+    q_dtype, k_dtype = (promoted(q, cos, sin), promoted(k, cos, sin)) if promote else (q.dtype, k.dtype)
+    width = cos.shape[-1]
+    if rotary_dim is None:
+        rotary_dim = width
+    options = (unsqueeze_dim, rotary_dim, rotary_dim == 2 * width, interleaved, False, -1, -1)
+    return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
+
+
+def liger_multimodal_rotary_pos_emb(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int], unsqueeze_dim: int = 1
+) -> Pair:
+    """Qwen2-VL's RoPE. cos and sin are (3, batch, tokens, size): time, height and width.
+
+    `mrope_section` says how many pairs follow each of the three.
+    """
+    _require_tensors(q=q, k=k, cos=cos, sin=sin)
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or 2 * sum(mrope_section) != cos.shape[-1]:
+        raise ValueError(f"mrope_section must be three counts that add up to half of cos's width, not {mrope_section}")
+    options = (unsqueeze_dim, cos.shape[-1], False, False, False, mrope_section[0], mrope_section[1])
+    return rotate(q, k, cos, sin, q.dtype, k.dtype, options)
+
+
+def _complex(q: Tensor, k: Tensor, frequencies: Tensor, names: tuple[str, str, str]) -> Pair:
+    _require_tensors(**dict(zip(names, (q, k, frequencies), strict=True)))
+    check_floats(**{names[0]: q, names[1]: k})
+    if q.dim() != 4 or q.shape[-1] % 2:
+        raise ValueError(f"{names[0]} must be (batch, tokens, heads, an even size), not {tuple(q.shape)}")
+    batch, tokens, _, size = q.shape
+    if frequencies.is_complex():
+        table = torch.view_as_real(frequencies.resolve_conj())
+    elif frequencies.is_floating_point() and frequencies.dim() > 2 and frequencies.shape[-1] == 2:
+        table = frequencies
+    else:
+        raise TypeError(f"{names[2]} must be complex, or the view_as_real of that, not {frequencies.dtype}")
+    lead = tuple(table.shape[:-2])
+    if lead not in ((tokens,), (tokens, 1), (1, tokens), (batch, tokens), (1, tokens, 1), (batch, tokens, 1)) or (
+        2 * table.shape[-2] != size or table.device != q.device
+    ):
+        raise ValueError(
+            f"{names[2]} must be ({batch} or 1, {tokens}, {size // 2}) on {q.device}, "
+            f"not {tuple(frequencies.shape)} on {frequencies.device}"
+        )
+    table = table.reshape(batch if lead[:2] == (batch, tokens) else 1, tokens, size)
+    return rotate(q, k, table, None, q.dtype, k.dtype, (2, size, True, True, False, -1, -1))
+
+
+def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Pair:
+    """Llama 4's RoPE: neighbouring channels of (batch, tokens, heads, size), as complex numbers, times `freqs_cis`.
+
+    `freqs_cis` is (batch, tokens, size / 2), where the batch may be 1 or left out.
+    """
+    return _complex(xq, xk, freqs_cis, ("xq", "xk", "freqs_cis"))
+
+
+def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> Pair:
+    """The same for Llama 4's vision tower, whose `freqs_ci` is (tokens, 1, size / 2)."""
+    return _complex(query, key, freqs_ci, ("query", "key", "freqs_ci"))

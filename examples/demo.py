@@ -60,12 +60,12 @@ def generate(model: Any, prompt: torch.Tensor, count: int) -> tuple[list[int], t
 
 def swapped_layers(model: torch.nn.Module, package: ModuleType) -> Counter[str]:
     """How many of the model's hooks now run each of the package's layers."""
-    classes = (layer for layer in vars(package.layers).values() if isinstance(layer, type))
-    names = {layer.forward: layer.__name__ for layer in classes if issubclass(layer, torch.nn.Module)}
+    layers: dict[str, Any] = {name: getattr(package.layers, name) for name in package.layers.__all__}
+    names = {layer.forward: name for name, layer in layers.items() if hasattr(layer, "forward")}
     swaps: Counter[str] = Counter()
     for module in model.modules():
         for hooked in (module, *getattr(module, "_kernel_funcs", {}).values()):
-            if name := names.get(getattr(hooked.forward, "__func__", None)):  # type: ignore[arg-type]
+            if name := names.get(getattr(hooked.forward, "__func__", None)):
                 swaps[f"{hooked.kernel_layer_name} -> {name}"] += 1
     return swaps
 

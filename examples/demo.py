@@ -21,10 +21,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config, loggi
 
 
 def is_reachable(model: str) -> bool:
-    """Whether the model is on disk or the Hub answers. Raises if the Hub answers that there is no such model."""
+    """Whether the model is on disk or the Hub answers. Raises if the Hub answers with an error."""
     try:
         return Path(model).is_dir() or bool(hf_hub_download(model, "config.json"))
-    except LocalEntryNotFoundError:
+    except LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, HfHubHTTPError):  # An answer such as 403 arrives wrapped like no answer.
+            raise error.__cause__ from None
         return False
 
 

@@ -43,6 +43,8 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid token"}, 401)
+        if url.path.startswith("/forbidden/"):
+            return self.reply({"error": "Forbidden"}, 403)
         for method, pattern, action in ROUTES:
             if method == self.command.replace("HEAD", "GET") and (match := re.fullmatch(pattern, url.path)):
                 try:

@@ -38,6 +38,7 @@ def test_the_default_model_says_what_eager_says(build):
     assert "2 of 2 tokens are the same" in output
 
 
-def test_an_unknown_model_is_an_error(build, hub_variables):
-    output = python(DEMO, "--build", build, "--model", "nobody/nothing", fails=True, **hub_variables)
-    assert "error: --model: nobody/nothing" in output
+@pytest.mark.parametrize("model", ["nobody/nothing", "forbidden/model"])
+def test_a_model_that_the_hub_refuses_is_an_error(model, build, hub_variables):
+    output = python(DEMO, "--build", build, "--model", model, fails=True, **hub_variables)
+    assert f"error: --model: {model}" in output

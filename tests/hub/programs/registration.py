@@ -78,7 +78,7 @@ for package in (liger_kernels, get_kernel("kernels-community/liger_kernels", ver
         model.train()(tokens, labels=tokens).loss.backward()
     assert_ran(record, ("norm", "rope"))
 
-    for capability in ((8, 0), (9, 0)):
+    for capability in ((9, 0), (8, 0)):  # The rival's comes first, since kernels 0.16 keeps the first that it sees.
         with mock.patch("torch.cuda.get_device_capability", return_value=capability):
             with use_kernel_mapping({}):  # This copies the mapping, so ours must survive a deepcopy.
                 assert_every_hook_resolves(package)

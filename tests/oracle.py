@@ -68,10 +68,11 @@ def assert_accurate(got, eager, exact, name="result", precision=None):
         assert error <= slack * max(2 * allowed, ulps * eps * size), f"{name}: {error=:.3g} {allowed=:.3g} {size=:.3g}"
 
 
-def check(ours, eager, *inputs, exact=None, kernels=True):
+def check(ours, eager, *inputs, exact=None, kernels=True, precision=None):
     """Values, dtypes and every gradient; nothing of the caller's is overwritten; a second backward gives the same bits.
 
-    `exact` stands in for `eager` in fp64 where that one casts to fp32 inside.
+    `exact` stands in for `eager` in fp64 where that one casts to fp32 inside. `precision` is the eps of a
+    narrower dtype that a result went through.
     """
     tensors = [t for t in inputs if isinstance(t, torch.Tensor)]
     before = [t.detach().clone() for t in tensors]
@@ -101,7 +102,7 @@ def check(ours, eager, *inputs, exact=None, kernels=True):
     for i, (a, b, c) in enumerate(results):
         name = f"output {i}" if i < len(got) else f"gradient {i - len(got)}"
         assert a.dtype == b.dtype, name
-        assert_accurate(a, b, c, name)
+        assert_accurate(a, b, c, name, precision)
     return got
 
 

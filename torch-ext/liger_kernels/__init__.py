@@ -2,6 +2,11 @@
 
 from . import layers
 from ._register import register_layers
+from .layers import liger_rotary_pos_emb
+from .losses.causal_lm import LigerForCausalLMLoss
+from .losses.cross_entropy import CrossEntropyOutput, liger_cross_entropy, liger_fused_linear_cross_entropy
+from .losses.log_probs import LogProbs, linear_log_probs
+from .nn import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
 from .ops.glu import geglu, glu, swiglu
 from .ops.norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from .ops.rope import (
@@ -14,15 +19,24 @@ from .ops.rope import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "CrossEntropyOutput",
+    "LigerCrossEntropyLoss",
+    "LigerForCausalLMLoss",
+    "LigerFusedLinearCrossEntropyLoss",
+    "LogProbs",
     "add_rms_norm",
     "gated_rms_norm",
     "geglu",
     "glu",
     "layer_norm",
     "layers",
+    "liger_cross_entropy",
+    "liger_fused_linear_cross_entropy",
     "liger_llama4_text_rotary_pos_emb",
     "liger_llama4_vision_rotary_pos_emb",
     "liger_multimodal_rotary_pos_emb",
+    "liger_rotary_pos_emb",
+    "linear_log_probs",
     "register_layers",
     "rms_norm",
     "rope",

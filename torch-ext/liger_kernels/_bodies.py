@@ -61,15 +61,15 @@ def _probe_norm(cls: Any) -> tuple[str, float, str, bool, str | None] | None:
         def ours(offset: float, rounding: str = "gemma") -> Tensor:
             return norm_formula(x, None, gate, weight, None, (0.3, offset, rounding, activation, False, got.dtype))[0]
 
-        return got, ours, read
+        return got, ours, read, (x, weight, gate)[: 2 + gated]
 
-    got, ours, read = trial((3, 16), FP32, FP32)
+    got, ours, read, inputs = trial((3, 16), FP32, FP32)
     (eps_name,) = read.intersection(_EPS_NAMES)
-    offset = next(offset for offset in (0.0, 1.0) if same(got, ours(offset)))
-    got, ours, _ = trial((2, 3, 5, 24), FP32, FP32, "sigmoid" if "activation" in read else "silu")
-    if not same(got, ours(offset)):
+    offset = next(offset for offset in (0.0, 1.0) if same(got, ours(offset), *inputs))
+    got, ours, _, inputs = trial((2, 3, 5, 24), FP32, FP32, "sigmoid" if "activation" in read else "silu")
+    if not same(got, ours(offset), *inputs):
         return None
-    got, ours, _ = trial((8, 64), BF16, BF16)
+    got, ours, *_ = trial((8, 64), BF16, BF16)
     rounding = max(("llama", "gemma"), key=lambda rounding: (got == ours(offset, rounding)).sum().item())
     dtypes = (got.dtype, trial((2, 16), BF16, FP32)[0].dtype, trial((2, 16), FP32, BF16)[0].dtype)
     promotes = {(BF16, FP32, FP32): True, (BF16, BF16, FP32): False}[dtypes]
@@ -101,7 +101,7 @@ def _probe_rotary(cls: Any) -> tuple[bool, bool, bool, str, int] | None:
         except RuntimeError:  # a table of the other width
             return False
         want = [rope_formula(x, cos, sin, FP32, (axis, size, style[0], style[1], style[2], -1, -1)) for x in inputs]
-        return all(same(*pair) for pair in zip(got, want, strict=True))
+        return all(same(a, b, x, cos, sin) for a, b, x in zip(got, want, inputs, strict=True))
 
     styles = itertools.product((False, True), repeat=3)
     per_pair, interleaved, reverse = next(style for style in styles if agrees(12, 1, *style) and agrees(32, 2, *style))
@@ -128,11 +128,12 @@ def _probe_mlp(cls: Any) -> tuple[bool, str | None, str | None] | None:
     got = run(cls.forward, module, x)
     attribute = next(iter(read.intersection(_ACTIVATION_NAMES)), None)
     candidates: dict[Any, Any] = {None: torch.tanh} if attribute else ACTIVATIONS
+    packed = "gate_up_proj" in read
+    if len(read) != 3 - packed + bool(attribute):  # it mixes attributes that stand for the same thing here
+        return None
     for name, activation in candidates.items():
-        if same(got, activation(x * gate + 1) * (x * up + 2) * down + 3) and len(read) == 3 - (
-            "gate_up_proj" in read
-        ) + bool(attribute):
-            return "gate_up_proj" in read, attribute, name
+        if same(got, activation(x * gate + 1) * (x * up + 2) * down + 3, x, gate, up, down):
+            return packed, attribute, name
     return None
 
 

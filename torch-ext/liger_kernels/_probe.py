@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 T = TypeVar("T")
 _SMOOTH = frozenset(
     "add sub rsub mul div neg pow square sqrt rsqrt reciprocal mean sum linalg_vector_norm _fused_rms_norm "
-    "silu sigmoid gelu tanh erf _to_copy clone alias view _unsafe_view unsqueeze squeeze expand slice select split "
-    "split_with_sizes unbind cat stack repeat".split()
+    "silu sigmoid gelu tanh erf _to_copy clone detach alias view _unsafe_view unsqueeze squeeze expand slice select "
+    "split split_with_sizes unbind cat stack repeat".split()
 )
 
 
@@ -77,19 +77,20 @@ def stand_in(cls: type, **attributes: Any) -> tuple[Any, set[str]]:
 def run(function: Any, *arguments: Any) -> Any:
     _require_straight(function)
     with _SmoothOnly():
-        result = function(*arguments)
-    first = result[0] if isinstance(result, tuple) else result
-    if not first.requires_grad:  # every probe passes `noise`, so the body has cut the graph
-        raise UnknownBody
-    return result
+        return function(*arguments)
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype).requires_grad_()
 
 
-def same(got: torch.Tensor, want: torch.Tensor) -> bool:
-    return got.shape == want.shape and torch.allclose(got, want, rtol=2e-5, atol=2e-6)
+def same(got: torch.Tensor, want: torch.Tensor, *inputs: torch.Tensor) -> bool:
+    """In value and in gradient, which differs where a body detaches something."""
+    if got.shape != want.shape:
+        return False
+    upstream = noise(*got.shape, seed=9)
+    first, second = ((y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True)) for y in (got, want))
+    return all((a - b).norm() <= 3e-6 * b.norm() for a, b in zip(first, second, strict=True))
 
 
 def in_isolation(probe: Callable[..., T], *arguments: Any) -> T | None:

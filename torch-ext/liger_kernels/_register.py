@@ -16,6 +16,8 @@ LAYER_OF_HOOK: dict[str, type[nn.Module]] = {
     "rotary_pos_emb": layers.liger_rotary_pos_emb_layer,
     "SwiGLUMLP": layers.LigerSwiGLUMLP,
     "GeGLUMLP": layers.LigerGEGLUMLP,
+    "Linear": layers.LigerLinear,
+    "ForCausalLMLoss": layers.LigerForCausalLMLossLayer,
     "SiLU": layers.LigerSiLU,
     "GeLU": layers.LigerGELU,
     "GeluTanh": layers.LigerGELUTanh,

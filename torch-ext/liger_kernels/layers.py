@@ -10,22 +10,29 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ._bodies import ACTIVATION_KEYS, activation_of, mlp_body, norm_body, original_function, rotary_body
+from .losses.causal_lm import LigerForCausalLMLoss
 from .ops.glu import glu, quick_gelu
 from .ops.norm import norm
 from .ops.rope import promoted, rope, rotate
 
 __all__ = [
+    "LigerForCausalLMLoss",
+    "LigerForCausalLMLossLayer",
     "LigerGEGLUMLP",
     "LigerGELU",
     "LigerGELUTanh",
+    "LigerLinear",
     "LigerQuickGELU",
     "LigerRMSNorm",
     "LigerRMSNormGated",
     "LigerRMSNormZeroCentered",
     "LigerSiLU",
     "LigerSwiGLUMLP",
+    "LigerTiledGEGLUMLP",
+    "LigerTiledSwiGLUMLP",
     "liger_rotary_pos_emb",
     "liger_rotary_pos_emb_layer",
 ]
@@ -37,7 +44,7 @@ class _Layer(nn.Module):
 
 
 def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = None) -> Any:
-    """Runs what the layer replaced. That may broadcast shapes which our op `refused`; if not, ours is the clearer error."""
+    """Runs what the layer replaced. It may broadcast what our op `refused`; if not, ours is the clearer error."""
     if refused is not None and isinstance(module, _Layer):
         raise refused
     function = original_function(type(module))
@@ -157,6 +164,60 @@ class LigerGEGLUMLP(_Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return _mlp(self, x, "gelu_tanh")
+
+
+def _tiled_mlp(module: Any, x: Tensor, own: str) -> Tensor:
+    """Pieces of as many tokens as the model is wide, each computed again in the backward instead of being kept."""
+    if not isinstance(module, _Layer) and mlp_body(type(module)) is None:  # it may mix the tokens
+        return _original(module, x)
+    if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
+        return checkpoint(_mlp, module, x, own, use_reentrant=False)
+    pieces = x.chunk(-(-x.shape[-2] // x.shape[-1]), dim=-2)
+    return torch.cat([checkpoint(_mlp, module, piece, own, use_reentrant=False) for piece in pieces], dim=-2)
+
+
+class LigerTiledSwiGLUMLP(_Layer):
+    """`LigerSwiGLUMLP` for long sequences: it keeps only its input for the backward, and pays a second forward."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _tiled_mlp(self, x, "silu")
+
+
+class LigerTiledGEGLUMLP(_Layer):
+    """The same for `LigerGEGLUMLP`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _tiled_mlp(self, x, "gelu_tanh")
+
+
+class LigerLinear(_Layer):
+    """`F.linear` with `weight` and `bias`. That keeps only its input, so tiling would save nothing."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        module: Any = self
+        return F.linear(input, module.weight, module.bias) if isinstance(self, _Layer) else _original(self, input)
+
+
+class LigerForCausalLMLossLayer(_Layer):
+    """For the `ForCausalLMLoss` hook: `LigerForCausalLMLoss`."""
+
+    def forward(
+        self,
+        logits: Tensor | None,
+        labels: Tensor | None,
+        vocab_size: int | None,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        hidden_states: Tensor | None = None,
+        lm_head_weight: Tensor | None = None,
+        lm_head_bias: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        head = hidden_states, lm_head_weight, lm_head_bias
+        return LigerForCausalLMLoss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, *head, **kwargs
+        )
 
 
 # torch has one kernel each for SiLU and the two GELUs. It runs at the memory's speed and launches quicker than Triton.

@@ -1,9 +1,10 @@
 """Device facts, the tile planner and the launcher: the only place that names a backend."""
 
-from .device import Chip, autocast_dtype, chip, default_device, device_guard, planned, reset
+from .device import Chip, autocast_dtype, chip, default_device, device_guard, may_wait, planned, reset
 from .dispatch import AUTOGRAD, DIRECT, FORMULA, first_order_only, opaque, route
 from .language import jit, tl
 from .launch import Launch
+from .matmul import add_product
 from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .specs import Spec, check_choice, check_floats, check_shape, row_stride, spec
 
@@ -16,6 +17,7 @@ __all__ = [
     "Pattern",
     "Spec",
     "Tiles",
+    "add_product",
     "autocast_dtype",
     "ceil_div",
     "ceil_pow2",
@@ -27,6 +29,7 @@ __all__ = [
     "device_guard",
     "first_order_only",
     "jit",
+    "may_wait",
     "opaque",
     "plan_tiles",
     "planned",

@@ -116,6 +116,14 @@ def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return contextlib.nullcontext() if device.type == "cpu" else getattr(torch, device.type).device(device.index)
 
 
+def may_wait(device: torch.device) -> bool:
+    """Whether the host may read a value from `device` now: not while a graph is being traced or captured."""
+    if torch.compiler.is_compiling() or device.type == "meta":
+        return False
+    capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return not (capturing and capturing())
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast gives a matmul on `device`, or None where it is off."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):

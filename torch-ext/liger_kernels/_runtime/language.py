@@ -1,16 +1,15 @@
 """Triton, or enough of a stand-in to import the package where there is none and the formulas serve."""
 
 import os
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes")
 
-triton: Any
-tl: Any
 try:
-    import triton
-    import triton.language as tl
+    triton: Any = import_module("triton")
+    tl: Any = import_module("triton.language")
 except ModuleNotFoundError as error:
     if error.name != "triton":
         raise

@@ -19,6 +19,7 @@ class Pattern(enum.Enum):
     ROWS = enum.auto()  # reduces each row, so it wants the row whole
     SUMS = enum.auto()  # also sums over rows, in registers, so it wants few programs
     STREAM = enum.auto()  # reduces rows that are too long for any tile
+    REREAD = enum.auto()  # the same, and then reads each row again, from the cache if it can
     COLUMNS = enum.auto()  # reduces each column of a few hundred rows
 
 
@@ -75,7 +76,9 @@ def plan_tiles(chip: Chip, pattern: Pattern, width: int, streamed: int, live: in
         rows = min(256, ceil_pow2(2 * chip.cores))
         return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, 8)
     if pattern is Pattern.STREAM:
-        return Tiles(1, min(whole, 8192), _MAX_GPU_GRID, min(16, max(1, whole // 512)))
+        return Tiles(1, min(whole, 8192), _MAX_GPU_GRID, min(8, max(1, whole // 512)))
+    if pattern is Pattern.REREAD:
+        return Tiles(1, min(whole, 16384), _MAX_GPU_GRID, min(most_warps, max(1, whole // 512)))
     cols = whole if whole <= _MAX_GPU_ROW else 4096
     if pattern is Pattern.ROWS:
         elements = max(cols, 2048)

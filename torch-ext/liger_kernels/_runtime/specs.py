@@ -4,6 +4,7 @@ Checks and plans are functions of specs, so they run once for a layout and cost 
 """
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ def row_stride(tensor: Spec) -> int | None:
     if shape[-1] > 1 and strides[-1] != 1:
         return None
     axes = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size != 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False)):
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
         return None
     return axes[-1][1] if axes else shape[-1]
 

@@ -125,7 +125,8 @@ class _GLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("glu")
-        return *_backward(*ctx.saved_tensors, dy, *ctx.options), None, None
+        gate, up = ctx.saved_tensors
+        return *_backward(gate, up, dy, *ctx.options), None, None
 
 
 def _glu(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:

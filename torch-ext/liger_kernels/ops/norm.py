@@ -117,7 +117,7 @@ def _plan_backward(
     x, dy, dh, gate, weight = (t and Spec(*t) for t in (x, dy, dh, gate, weight))
     _, offset, _, activation, center, _ = options
     n_rows, width, target = math.prod(x.shape[:-1]), x.shape[-1], chip(x.device)
-    shared = dict(n_rows=n_rows, offset=float(offset), WIDTH=width, CENTER=center, ACTIVATION=activation)
+    shared = {"n_rows": n_rows, "offset": float(offset), "WIDTH": width, "CENTER": center, "ACTIVATION": activation}
     streamed = _itemsize(x, dy, gate) * (3 + bool(dh) + 2 * bool(gate))
     live = 4 + 4 * bool(dh) + 4 * bool(gate) + 3 * bool(db) + 2 * center
     tiles = plan_tiles(target, Pattern.SUMS, width, streamed, live)
@@ -257,5 +257,5 @@ def layer_norm(
     *,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis. `dtype` is the result's, by default x's."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis, in `dtype` or else in x's."""
     return norm(x, None, None, weight, bias, (eps, 0.0, "gemma", "silu", True, dtype))

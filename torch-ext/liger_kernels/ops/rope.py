@@ -104,7 +104,7 @@ def _steps(name: str, shape: Sequence[int], strides: Sequence[int], head_axis: i
 def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[Launch, Sequence[int], Sequence[int]]:
     inputs = [t and Spec(*t) for t in (q, k, cos, sin)]
     q_dtype, k_dtype, transposed, backward = form[:4]
-    _check(*inputs, form[4:])
+    _check(inputs[0], inputs[1], inputs[2], inputs[3], form[4:])
     head_axis, rotary_dim, per_pair, interleaved, reverse, first, second = form[4:]
     copy = [i for i, t in enumerate(inputs) if t and t.shape[-1] > 1 and t.strides[-1] != 1]
     for i in copy:
@@ -128,7 +128,8 @@ def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[La
     tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // tiles.rows))
     half = rotary_dim // 2
     launch = Launch(
-        rope_kernel, q.device, tiles, tiles.grid(batch * steps), copy, n_tokens=batch * steps, n_steps=steps, **arguments,
+        rope_kernel, q.device, tiles, tiles.grid(batch * steps), copy,
+        n_tokens=batch * steps, n_steps=steps, **arguments,
         Q_HEADS=q.shape[head_axis], K_HEADS=k.shape[head_axis], SIZE=size, HALF=half,
         SECOND=half if first < 0 else first, THIRD=half if first < 0 else first + second, INTERLEAVED=interleaved,
         PER_PAIR=per_pair, REVERSE=reverse, BACKWARD=backward, Q_ROWS=q_rows, K_ROWS=k_rows, COLS=tiles.cols,
@@ -227,7 +228,13 @@ def rope(
     one for each pair if `rotary_dim` is twice their width. Channel i pairs with i + rotary_dim / 2, or with its
     neighbour if `interleaved`. The results keep their dtypes; with `promote` they take those of `q * cos`.
     """
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(sin, Tensor) and getattr(cos, "ndim", 0)):
+    if not (
+        isinstance(q, Tensor)
+        and isinstance(k, Tensor)
+        and isinstance(sin, Tensor)
+        and isinstance(cos, Tensor)
+        and cos.dim()
+    ):
         _require_tensors(q=q, k=k, cos=cos, sin=sin)
     if cos.dim() == 2 and q.dim() == 4:
         cos, sin = cos[None], sin[None]

@@ -1,0 +1,1 @@
+"""Losses, in plain PyTorch over the per-token statistics that `ops` finds."""

@@ -1,0 +1,92 @@
+"""Checking what a loss is given, and putting it in the form that the ops take."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait
+from ..ops.linear_stats import Head
+
+_LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
+_MAX_VOCABULARY = 2**24  # an argmax travels as an fp32 number
+# Gathering the live tokens costs about as much as computing one token in a hundred.
+_WORTH_SKIPPING = 1 / 64
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, *, closed: bool = True) -> None:
+    if (
+        not isinstance(value, (int, float))
+        or not (low <= value <= high)
+        or value == math.inf
+        or (value == low and not closed)
+    ):
+        bounds = f"from {low} to {high}" if high < math.inf else f"{'at least' if closed else 'above'} {low}"
+        raise ValueError(f"{name} must be a finite number, {bounds}, not {value!r}")
+
+
+def check_class_weight(name: str, weight: Any, like: Tensor, vocabulary: int) -> None:
+    check_floats(input=like, **{name: weight})
+    check_shape((vocabulary,), **{name: weight})
+    if weight is not None and weight.requires_grad:
+        raise ValueError(f"{name} gets no gradient, so it must not require one")
+
+
+def checked_labels(
+    target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_ignored: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Flat int32 labels with -1 for the ignored, and the positions of the others if skipping these pays.
+
+    Counting them makes the host wait for the device. Where it must not, a bad label is a device assertion.
+    """
+    if not isinstance(target, Tensor) or target.dtype not in _LABEL_DTYPES:
+        raise TypeError(f"target must be a tensor of integers, not {getattr(target, 'dtype', type(target).__name__)}")
+    check_shape(like.shape[:-1], target=target)
+    if target.device != like.device:
+        raise ValueError(f"target is on {target.device}, but input is on {like.device}")
+    if not 0 < vocabulary <= _MAX_VOCABULARY:
+        raise ValueError(f"input or weight must give from 1 to {_MAX_VOCABULARY} classes, not {vocabulary}")
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
+    target = target.flatten().long()
+    live, known = target != ignore_index, (target >= 0) & (target < vocabulary)
+    labels, bad = torch.where(live & known, target, -1).int(), live & ~known
+    if not may_wait(like.device) or not (skip_ignored or like.device.type == "cpu"):
+        torch._assert_async(~bad.any(), "target holds a label that is neither in the vocabulary nor ignore_index")
+        return labels, None
+    n_live, n_bad = torch.stack((live, bad)).sum(1).tolist()
+    if n_bad:
+        raise ValueError(
+            f"target holds {target[bad][0].item()}, which is neither in [0, {vocabulary}) nor ignore_index"
+        )
+    return labels, live.nonzero()[:, 0] if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
+
+
+def checked_head(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    class_weight: Tensor | None,
+    ignore_index: int,
+    skip_ignored: bool,
+    accum_dtype: torch.dtype | None,
+    max_bytes: int,
+) -> Head:
+    """The arguments of `F.linear`, by its rules: one dtype, or any under autocast."""
+    check_floats(input=input, weight=weight, bias=bias)
+    if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
+        got = None if weight is None else tuple(weight.shape)
+        raise ValueError(f"weight must have shape (vocabulary, {input.shape[-1]}), not {got}")
+    check_shape(weight.shape[:1], bias=bias)
+    check_class_weight("ce_weight", class_weight, input, weight.shape[0])
+    check_choice((None, torch.float32, weight.dtype), accum_dtype=accum_dtype)
+    if not isinstance(max_bytes, (int, torch.SymInt)) or max_bytes < 1:
+        raise ValueError(f"max_bytes must be a positive int, not {max_bytes!r}")
+    dtype = autocast_dtype(input.device) if input.dtype != torch.float64 else None
+    if dtype is None and weight.dtype != input.dtype:
+        raise TypeError(f"weight is {weight.dtype} and input is {input.dtype}: outside autocast they must agree")
+    labels, kept = checked_labels(target, input, weight.shape[0], ignore_index, skip_ignored)
+    hidden = input.reshape(labels.shape[0], input.shape[-1]).to(dtype or input.dtype)
+    return Head(hidden, weight, bias, labels, kept, class_weight)

@@ -1,0 +1,64 @@
+"""Next-token cross entropy with the arguments of transformers' `loss_function`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._runtime import check_shape
+from ..ops.linear_stats import MAX_BYTES
+from ._inputs import checked_head
+from .cross_entropy import Recipe, head_loss, logits_loss
+
+
+def LigerForCausalLMLoss(
+    logits: Tensor | None,
+    labels: Tensor | None,
+    vocab_size: int | None,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    hidden_states: Tensor | None = None,
+    lm_head_weight: Tensor | None = None,
+    lm_head_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """The loss from `hidden_states` and the head's parameters if they are given, and else from `logits`.
+
+    Each position predicts the next label, or its own one in `shift_labels`. The sum is divided by
+    `num_items_in_batch`, by default the number of labels. Of `kwargs`, `final_logit_softcapping`, `logit_scale` and
+    the options of `liger_fused_linear_cross_entropy` take effect; transformers passes others, which are not for us.
+    """
+    source = logits if hidden_states is None else hidden_states
+    if source is None or (hidden_states is None) != (lm_head_weight is None):
+        raise ValueError("hidden_states and lm_head_weight must be given together, or else logits")
+    if shift_labels is None:
+        if labels is None:
+            raise ValueError("labels or shift_labels must be given")
+        check_shape(source.shape[:-1], labels=labels)
+        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    classes = source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0]
+    if vocab_size is not None and vocab_size != classes:
+        raise ValueError(f"vocab_size is {vocab_size}, but there are {classes} logits for each token")
+    flat, target = source.flatten(0, -2), shift_labels.flatten().to(source.device)
+    if target.shape[0] != flat.shape[0]:
+        raise ValueError(f"shift_labels must have shape {tuple(source.shape[:-1])}, not {tuple(shift_labels.shape)}")
+
+    options = {"softcap": kwargs.get("final_logit_softcapping")}
+    options.update({name: kwargs[name] for name in Recipe._fields if kwargs.get(name) is not None})
+    if num_items_in_batch is not None:
+        options["reduction"] = "sum"
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(source.device).reshape(())
+    recipe, class_weight = Recipe(**options), kwargs.get("ce_weight")  # type: ignore[arg-type]
+
+    if lm_head_weight is not None:
+        accum_dtype, max_bytes = kwargs.get("accum_dtype"), kwargs.get("max_bytes", MAX_BYTES)
+        head = checked_head(
+            flat, lm_head_weight, target, lm_head_bias, class_weight, ignore_index,
+            kwargs.get("skip_ignored", True), accum_dtype, max_bytes,
+        )  # fmt: skip
+        return head_loss(recipe, head, target.shape, accum_dtype, max_bytes, num_items_in_batch)
+    dtype = torch.promote_types(flat.dtype, torch.float32)
+    return logits_loss(recipe, flat, target, class_weight, ignore_index, dtype, num_items_in_batch)

@@ -1,0 +1,75 @@
+"""The cross entropies as modules. Their functions describe the arguments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime import check_choice
+from ..losses.cross_entropy import Recipe, liger_cross_entropy, liger_fused_linear_cross_entropy
+from ..ops.linear_stats import MAX_BYTES
+
+
+class _Loss(nn.Module):
+    """Keeps the constructor's arguments as attributes, which the forward hands to the function by name."""
+
+    def __init__(self, class_weight: str, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self._names = [name for name in arguments if name not in ("self", "__class__")]
+        Recipe(**{name: arguments[name] for name in self._names if name in Recipe._fields}).checked()
+        self.register_buffer(class_weight, None, persistent=False)  # follows .to(), and stays out of the state_dict
+        for name in self._names:
+            setattr(self, name, arguments[name])
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names}
+
+
+class LigerCrossEntropyLoss(_Loss):
+    """`liger_cross_entropy` as a module."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+    ) -> None:
+        super().__init__("weight", locals())
+        check_choice((None, torch.float32), loss_dtype=loss_dtype)
+
+    def forward(self, _input: Tensor, target: Tensor) -> Any:
+        return liger_cross_entropy(_input, target, **self._options())
+
+
+class LigerFusedLinearCrossEntropyLoss(_Loss):
+    """`liger_fused_linear_cross_entropy` as a module. As in Liger, its forward takes the weight first."""
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        *,
+        max_bytes: int = MAX_BYTES,
+        skip_ignored: bool = True,
+    ) -> None:
+        super().__init__("ce_weight", locals())
+
+    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
+        return liger_fused_linear_cross_entropy(_input, lin_weight, target, bias, **self._options())

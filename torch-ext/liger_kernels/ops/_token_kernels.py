@@ -1,0 +1,156 @@
+"""The kernel behind every loss. A program takes one row of logits at a time, tile by tile.
+
+token_stats.py gives the meaning of a token's eight numbers. Full tiles carry no mask, so that an odd vocabulary
+still gets wide loads.
+"""
+
+from .._runtime import jit, tl
+
+
+@jit
+def _load(POINTER, start, LIVE: tl.constexpr, COLS: tl.constexpr):
+    span = tl.arange(0, COLS)
+    if LIVE == COLS:
+        values = tl.load(POINTER + start + span)
+    else:
+        values = tl.load(POINTER + start + span, mask=span < LIVE, other=0.0)
+    return values.to(tl.float32)
+
+
+@jit
+def _store(POINTER, start, values, LIVE: tl.constexpr, COLS: tl.constexpr):
+    span = tl.arange(0, COLS)
+    if LIVE == COLS:
+        tl.store(POINTER + start + span, values.to(POINTER.dtype.element_ty))
+    else:
+        tl.store(POINTER + start + span, values.to(POINTER.dtype.element_ty), mask=span < LIVE)
+
+
+@jit
+def _shaped(x, X, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
+    """z from a logit, and dz / dx."""
+    slope = 1.0
+    if SCALED:
+        x, slope = x * scale, scale
+    if CAPPED:
+        u = x * (1.0 / softcap)
+        tanh = 2.0 * tl.sigmoid(2.0 * u) - 1.0
+        if X.dtype.element_ty == tl.float32:  # that cancels near 0, where a Padé approximant is good to an ulp
+            u2 = u * u
+            near = u * (945.0 + u2 * (105.0 + u2)) / (945.0 + u2 * (420.0 + 15.0 * u2))
+            tanh = tl.where(u2 < 0.8, near, tanh)
+        x, slope = softcap * tanh, slope * (1.0 - tanh * tanh)
+    return x, slope
+
+
+@jit
+def _gather(
+    X, WEIGHT, start, top, best, sums, moments, totals, scale, softcap,
+    SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr, ARGMAX: tl.constexpr,
+    LIVE: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top)."""
+    z, _ = _shaped(_load(X, start, LIVE, COLS), X, scale, softcap, SCALED, CAPPED)
+    if TOTAL:
+        totals += z if WEIGHT is None else z * _load(WEIGHT, start, LIVE, COLS)
+    lanes = tl.arange(0, COLS).to(tl.float32)  # Ascend compares floats on its vector unit, and integers one by one
+    if LIVE < COLS:
+        z = tl.where(lanes < LIVE, z, float("-inf"))
+    peak = tl.max(z, 0)
+    if ARGMAX:
+        best = tl.where(peak > top, start + tl.min(tl.where(z == peak, lanes, COLS * 1.0), 0), best)
+    raised = tl.maximum(top, peak)
+    shrink, e = tl.exp(top - raised), tl.exp(z - raised)
+    if ENTROPY:  # the floors keep 0 * -inf out
+        moments = shrink * (moments + sums * tl.maximum(top - raised, -1e4)) + e * tl.maximum(z - raised, -1e4)
+    return raised, best, shrink * sums + e, moments, totals
+
+
+@jit
+def _differentiate(
+    X, WEIGHT, OUT, start, label, top, log_sum, by_p, by_label, by_entropy, by_total, scale, softcap,
+    SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr,
+    LIVE: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    z, slope = _shaped(_load(X, start, LIVE, COLS), X, scale, softcap, SCALED, CAPPED)
+    log_p = z - top - log_sum
+    if ENTROPY:
+        dz = tl.exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
+    else:
+        dz = tl.exp(log_p) * by_p
+    dz = tl.where(tl.arange(0, COLS) == label - start, dz + by_label, dz)
+    if TOTAL:
+        dz += by_total if WEIGHT is None else by_total * _load(WEIGHT, start, LIVE, COLS)
+    _store(OUT, start, dz * slope, LIVE, COLS)
+
+
+@jit
+def token_kernel(
+    LOGITS, WEIGHT, LABELS, STATS, UPSTREAM, GRADIENT, n_rows, stride, out_stride, scale, softcap,
+    WIDTH: tl.constexpr, FIND: tl.constexpr, SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr,
+    TOTAL: tl.constexpr, ARGMAX: tl.constexpr, BY_PROB: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    TAIL: tl.constexpr = WIDTH % COLS
+    FULL: tl.constexpr = WIDTH - TAIL
+    for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
+        row = tl.cast(index, tl.int64)
+        x, stats, label = LOGITS + row * stride, STATS + row * 8, tl.load(LABELS + row)
+        if label >= 0:
+            if FIND:
+                target, _ = _shaped(tl.load(x + label).to(tl.float32), x, scale, softcap, SCALED, CAPPED)
+                top, best = tl.full((), -3e38, tl.float32), tl.full((), 0.0, tl.float32)  # finite: -inf - top is -inf
+                sums = tl.zeros((COLS,), tl.float32)
+                moments, totals = sums, sums
+                for start in tl.range(0, FULL, COLS, num_stages=STAGES):
+                    top, best, sums, moments, totals = _gather(
+                        x, WEIGHT, start, top, best, sums, moments, totals, scale, softcap,
+                        SCALED, CAPPED, ENTROPY, TOTAL, ARGMAX, COLS, COLS,
+                    )  # fmt: skip
+                if TAIL > 0:
+                    top, best, sums, moments, totals = _gather(
+                        x, WEIGHT, FULL, top, best, sums, moments, totals, scale, softcap,
+                        SCALED, CAPPED, ENTROPY, TOTAL, ARGMAX, TAIL, COLS,
+                    )  # fmt: skip
+                mass = tl.sum(sums, 0)
+                log_sum = tl.log(mass)
+                log_prob, lse = target - top - log_sum, top + log_sum
+                tl.store(stats, log_prob)
+                tl.store(stats + 1, lse)
+                tl.store(stats + 2, lse * lse)
+                if ENTROPY:
+                    entropy = log_sum - tl.sum(moments, 0) / mass
+                    tl.store(stats + 3, entropy)
+                if TOTAL:
+                    tl.store(stats + 4, tl.sum(totals, 0))
+                tl.store(stats + 5, top)
+                tl.store(stats + 6, log_sum)
+                if ARGMAX:
+                    tl.store(stats + 7, best)
+            else:
+                log_prob, entropy = tl.load(stats), tl.load(stats + 3)
+                top, log_sum = tl.load(stats + 5), tl.load(stats + 6)
+
+            if GRADIENT is not None:
+                upstream, out = UPSTREAM + row * 8, GRADIENT + row * out_stride
+                factor = tl.exp(log_prob) if BY_PROB else 1.0
+                by_label, by_total = factor * tl.load(upstream), factor * tl.load(upstream + 4)
+                by_entropy = factor * tl.load(upstream + 3)
+                by_p = factor * (tl.load(upstream + 1) + 2.0 * (top + log_sum) * tl.load(upstream + 2)) - by_label
+                if ENTROPY:
+                    by_p -= by_entropy * entropy
+                # From the row's end, which is the part most likely to be in the cache still.
+                if TAIL > 0:
+                    _differentiate(
+                        x, WEIGHT, out, FULL, label, top, log_sum, by_p, by_label, by_entropy, by_total,
+                        scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, TAIL, COLS,
+                    )  # fmt: skip
+                for done in tl.range(0, FULL, COLS, num_stages=STAGES):
+                    _differentiate(
+                        x, WEIGHT, out, FULL - COLS - done, label, top, log_sum, by_p, by_label, by_entropy, by_total,
+                        scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, COLS, COLS,
+                    )  # fmt: skip
+        elif GRADIENT is not None:
+            for first in range(0, FULL, COLS):
+                _store(GRADIENT + row * out_stride, first, tl.zeros((COLS,), tl.float32), COLS, COLS)
+            if TAIL > 0:
+                _store(GRADIENT + row * out_stride, FULL, tl.zeros((COLS,), tl.float32), TAIL, COLS)

@@ -1,0 +1,130 @@
+"""What every loss needs from a row of logits, as eight fp32 numbers for each token, and their gradient.
+
+With z the scaled and capped logits and p = softmax(z), the columns are the constants below. A token whose label is
+negative is not read: its numbers and its gradient are 0.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import (
+    AUTOGRAD,
+    FORMULA,
+    Launch,
+    Pattern,
+    Spec,
+    chip,
+    first_order_only,
+    opaque,
+    plan_tiles,
+    planned,
+    route,
+    spec,
+)
+from ._tiles import as_matrices, empty_like
+from ._token_kernels import token_kernel
+
+LOG_PROB = 0  # log p of the label
+LSE = 1  # log-sum-exp of z
+LSE_SQUARED = 2
+ENTROPY = 3  # on request
+TOTAL = 4  # on request: the sum of z, with class weights if there are any
+ARGMAX = 7  # on request. Columns 5 and 6 keep max(z) and LSE - max(z) apart for the backward; none has a gradient.
+COLUMNS = 8
+
+#: scale, soft cap (0 for none), then whether to find ENTROPY, TOTAL and ARGMAX
+Options = tuple[float, float, bool, bool, bool]
+OPTIONS_SCHEMA = "float scale, float softcap, bool entropy, bool total, bool argmax"
+Maybe = Tensor | None
+
+
+def formula(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Options) -> Tensor:
+    scale, softcap, entropy, total, argmax = options
+    live = labels[:, None] >= 0
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32)).where(live, 0) * scale
+    if softcap:
+        z = softcap * torch.tanh(z / softcap)
+    log_p, lse = z.log_softmax(-1), z.logsumexp(-1)
+    columns = [torch.zeros_like(lse)] * COLUMNS
+    columns[:3] = log_p.gather(1, labels.clamp(min=0).long()[:, None])[:, 0], lse, lse.square()
+    if entropy:
+        columns[ENTROPY] = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
+    if total:
+        columns[TOTAL] = (z if class_weight is None else z * class_weight).sum(-1)
+    if argmax:
+        columns[ARGMAX] = z.argmax(-1).to(z.dtype)
+    return torch.stack(columns, -1).where(live, 0)
+
+
+@planned
+def plan(logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_prob: bool, options: Options) -> Launch:
+    """A launch on (logits, class_weight, labels, stats, upstream, out), of which the last four are contiguous.
+
+    It fills stats if `find`, and else reads them. With an `out_stride` it writes the logits' gradient for `upstream`
+    into out, which may be logits itself. `by_prob` multiplies a token's upstream by its label's probability.
+    """
+    logits, class_weight = Spec(*logits), class_weight and Spec(*class_weight)
+    scale, softcap, entropy, total, argmax = options
+    (n_rows, width), backward = logits.shape, out_stride is not None
+    (stride, _), copy = as_matrices(logits, class_weight)
+    streamed = (logits.dtype.itemsize + 4 * bool(class_weight)) * (find + backward) + logits.dtype.itemsize * backward
+    live = 4 + 4 * bool(softcap) + 2 * entropy + total + argmax + 2 * (find and backward)
+    pattern = Pattern.REREAD if find and backward else Pattern.STREAM
+    tiles = plan_tiles(chip(logits.device), pattern, width, streamed, live)
+    return Launch(
+        token_kernel, logits.device, tiles, tiles.grid(n_rows), copy,
+        n_rows=n_rows, stride=stride, out_stride=out_stride or 0, scale=float(scale), softcap=float(softcap),
+        WIDTH=width, FIND=find, SCALED=scale != 1, CAPPED=bool(softcap), ENTROPY=entropy, TOTAL=total, ARGMAX=argmax,
+        BY_PROB=by_prob, COLS=tiles.cols, STAGES=tiles.stages,
+    )  # fmt: skip
+
+
+def zeros(like: Tensor, *_: Any) -> Tensor:
+    return like.new_zeros((like.shape[0], COLUMNS), dtype=torch.float32)
+
+
+@opaque(f"token_stats(Tensor logits, Tensor labels, Tensor? class_weight, {OPTIONS_SCHEMA}) -> Tensor", zeros)
+def _forward(logits: Tensor, labels: Tensor, class_weight: Maybe, *options: Any) -> Tensor:
+    stats = zeros(logits)
+    launch = plan(spec(logits), spec(class_weight), None, True, False, options)
+    launch(logits, class_weight, labels.contiguous(), stats, None, None)
+    return stats
+
+
+@opaque(
+    "token_stats_backward(Tensor logits, Tensor labels, Tensor? class_weight, Tensor stats, Tensor upstream,"
+    f" {OPTIONS_SCHEMA}) -> Tensor",
+    lambda logits, *_: empty_like(logits),
+)
+def _backward(logits: Tensor, labels: Tensor, weight: Maybe, stats: Tensor, upstream: Tensor, *options: Any) -> Tensor:
+    out = empty_like(logits)
+    launch = plan(spec(logits), spec(weight), logits.shape[1], False, False, options)
+    launch(logits, weight, labels.contiguous(), stats.contiguous(), upstream.contiguous(), out)
+    return out
+
+
+class _TokenStats(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, class_weight: Maybe, options: Options) -> Tensor:
+        stats = _forward(logits, labels, class_weight, *options)
+        ctx.save_for_backward(logits, labels, class_weight, stats)
+        ctx.options = options
+        return stats
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
+        first_order_only("cross entropy")
+        logits, labels, class_weight, stats = ctx.saved_tensors
+        return _backward(logits, labels, class_weight, stats, upstream, *ctx.options), None, None, None
+
+
+def token_stats(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Options) -> Tensor:
+    """(tokens, COLUMNS) from (tokens, vocabulary) logits and int32 labels that are below the vocabulary's size."""
+    way = route(logits, class_weight)
+    if way == FORMULA:
+        return formula(logits, labels, class_weight, options)
+    if way == AUTOGRAD:
+        return _TokenStats.apply(logits, labels, class_weight, options)
+    return _forward(logits, labels, class_weight, *options)

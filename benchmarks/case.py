@@ -1,0 +1,79 @@
+"""What a benchmark case is, and the peers that take part."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .timing import Step
+
+OURS, EAGER, COMPILED, LIGER = "liger_kernels", "eager", "torch.compile", "Liger"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    rounds: int
+    small: bool  # toy sizes: shows that the harness works, and measures nothing
+
+    def size(self, n: int) -> int:
+        return min(n, 4 if n < 64 else 16) if self.small else n
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = True) -> Tensor:
+        return torch.randn(*map(self.size, shape), dtype=dtype, device=self.device, requires_grad=grad)
+
+
+@dataclass
+class Result:
+    us: dict[str, float]  # for each contender
+    floor_us: float | None = None
+    peak_bytes: dict[str, int | None] = field(default_factory=dict)  # beyond the inputs and their gradients
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    name: str
+    run: Callable[[Settings], Result]
+
+
+@cache
+def _installed(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        print(f"  leaving out {module}: {error}", file=sys.stderr)
+        return None
+
+
+def peer(module: str, settings: Settings) -> Any:
+    """A peer's module, or None if it is not installed or, on a CPU, has no kernels to run."""
+    return None if settings.device.type == "cpu" else _installed(module)
+
+
+def contenders(settings: Settings, ours: Any, eager: Any, **peers: Any) -> dict[str, Any]:
+    """torch.compile gets the eager function, afresh and with static shapes."""
+    torch.compiler.reset()
+    compiled = None if settings.small else torch.compile(eager, dynamic=False, fullgraph=True)
+    return {name: f for name, f in {OURS: ours, EAGER: eager, COMPILED: compiled, **peers}.items() if f}
+
+
+def training_step(function: Callable[..., Any], inputs: Sequence[Any]) -> Step:
+    """Forward and backward. A contender gets its own copy of the inputs, since Liger overwrites some."""
+    inputs = [t.detach().clone().requires_grad_(t.requires_grad) if isinstance(t, Tensor) else t for t in inputs]
+    leaves = [t for t in inputs if isinstance(t, Tensor) and t.requires_grad]
+    upstream: list[Tensor] = []
+
+    def step() -> Any:
+        result = function(*inputs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        if not upstream:
+            upstream.extend(torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs)
+        return torch.autograd.grad(outputs, leaves, upstream)
+
+    return step

@@ -1,0 +1,60 @@
+"""The head and its loss together: forward + backward in wall time, and the memory held beyond the gradients."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import liger_kernels as lk
+
+from .case import LIGER, OURS, Case, Result, Settings, contenders, peer, training_step
+from .timing import Step, peak_bytes, race, wall_us
+
+
+def _bare_matmuls(x: Tensor, weight: Tensor) -> Step:
+    x, weight = x.detach(), weight.detach()
+    gradient = x @ weight.T
+
+    def step() -> Any:
+        return x @ weight.T, gradient @ weight, gradient.T @ x
+
+    return step
+
+
+def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy((x @ weight.T).float(), target)
+
+
+def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Settings, alone: bool = False) -> Result:
+    x, weight = s.randn(tokens, width), s.randn(vocabulary, width)
+    weight.data *= 0.02
+    target = torch.randint(len(weight), (len(x),), device=s.device)
+    target[torch.randperm(len(x), device=s.device)[: int(ignored * len(x))]] = -100
+
+    functions: dict[str, Any] = {OURS: lk.liger_fused_linear_cross_entropy}
+    if not alone:
+        liger, cut = peer("liger_kernel.transformers.functional", s), peer("cut_cross_entropy", s)
+        peers = {
+            LIGER: liger and liger.liger_fused_linear_cross_entropy,
+            "Liger, chunk_mem_const=8": liger and partial(liger.liger_fused_linear_cross_entropy, chunk_mem_const=8),
+            "Cut Cross-Entropy": cut and cut.linear_cross_entropy,
+        }
+        functions = contenders(s, functions[OURS], _eager, **peers)
+    steps = {name: training_step(function, [x, weight, target]) for name, function in functions.items()}
+    floor = {} if alone else {"floor": _bare_matmuls(x[target >= 0], weight)}
+    times = race(steps | floor, partial(wall_us, seconds=0.15), s.device, s.rounds)
+    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items()}
+    floor_us = times.pop("floor", None)
+    return Result(times, floor_us, {name: peak and peak - x.nbytes - weight.nbytes for name, peak in peaks.items()})
+
+
+CASES = [
+    Case("loss", "8192 x 4096 x 128256", partial(fused_linear, 8192, 4096, 128256, 0)),
+    Case("loss", "8192 x 4096 x 128256, half ignored", partial(fused_linear, 8192, 4096, 128256, 0.5)),
+    Case("loss", "8192 x 1024 x 151936", partial(fused_linear, 8192, 1024, 151936, 0)),
+    Case("loss", "8192 x 2304 x 256000", partial(fused_linear, 8192, 2304, 256000, 0)),
+    Case("loss", "2048 x 4096 x 128256", partial(fused_linear, 2048, 4096, 128256, 0)),
+    Case("loss", "81920 x 4096 x 128256", partial(fused_linear, 81920, 4096, 128256, 0, alone=True)),
+]

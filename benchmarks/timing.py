@@ -1,0 +1,73 @@
+"""Clocks and the memory gauge. Contenders take turns, round after round, and each figure is the median round."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import cache
+
+import torch
+
+Step = Callable[[], object]
+Clock = Callable[[Step, torch.device], float]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize(device)
+
+
+def wall_us(step: Step, device: torch.device, seconds: float = 0.1) -> float:
+    """Microseconds a call, over back-to-back calls that fill about `seconds`."""
+
+    def timed(calls: int) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    once = timed(1)
+    return 1e6 * (once if once > seconds else timed(max(1, int(seconds / once))))
+
+
+def device_us(step: Step, device: torch.device, calls: int = 10) -> float:
+    """Microseconds that a call keeps the device busy: the sum of its kernels' times. Wall time off CUDA and ROCm."""
+    if device.type != "cuda":
+        return wall_us(step, device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            step()
+        synchronize(device)
+    return sum(event.self_device_time_total for event in profile.key_averages()) / calls
+
+
+def race(steps: Mapping[str, Step], clock: Clock, device: torch.device, rounds: int) -> dict[str, float]:
+    for step in steps.values():
+        step()  # compiles
+        step()
+    names = list(steps)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:  # nobody always follows the same peer
+            times[name].append(clock(steps[name], device))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_bytes(step: Step, device: torch.device) -> int | None:
+    """The most memory that a call holds at once beyond what was held before it. None on a CPU."""
+    if device.type == "cpu":
+        return None
+    backend = getattr(torch, device.type)
+    backend.reset_peak_memory_stats(device)
+    before = backend.memory_allocated(device)
+    step()
+    return backend.max_memory_allocated(device) - before
+
+
+@cache
+def bytes_per_us(device: torch.device) -> float:
+    """The bandwidth of a large copy, counting what it reads and what it writes."""
+    source = torch.randn(2**24 if device.type == "cpu" else 2**28, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / race({"copy": lambda: target.copy_(source)}, device_us, device, 3)["copy"]

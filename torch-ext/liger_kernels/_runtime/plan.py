@@ -58,11 +58,8 @@ def plan_tiles(chip: Chip, pattern: Pattern, width: int, streamed: int, live: in
     """
     whole = max(ceil_pow2(width), _MIN_COLS)
     if chip.backend == "npu":
-        each = 2 * streamed + 4 * live  # what is streamed is double-buffered
-        elements = max(ceil_pow2(int(chip.buffer * _UB_SHARE) // each + 1) // 2, _MIN_COLS)
-        if pattern in (Pattern.ROWS, Pattern.SUMS) and whole * each <= chip.buffer:
-            # One row has no per-row values to add, and split it is read twice. Such tiles measure 92% at most.
-            elements = max(elements, whole)
+        fit = int(chip.buffer * _UB_SHARE) // (2 * streamed + 4 * live)  # what is streamed is double-buffered
+        elements = max(ceil_pow2(fit + 1) // 2, _MIN_COLS)
         if pattern is Pattern.COLUMNS:
             cols = min(whole, elements, 128)
         else:

@@ -78,7 +78,7 @@ def _plan_forward(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, opti
     n_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     (x_stride, residual_stride, gate_stride, _, _), copy = as_matrices(x, residual, gate, weight, bias)
     streamed = max(_itemsize(x, residual, gate), (dtype or x.dtype).itemsize) * (2 + 2 * bool(residual) + bool(gate))
-    live = 3 + bool(weight) + 4 * bool(residual) + 5 * bool(gate) + 2 * center + 2 * bool(bias)
+    live = 3 + bool(residual) + 2 * bool(gate) + center + 2 * bool(bias)
     tiles = plan_tiles(chip(x.device), Pattern.ROWS, width, streamed, live)
     return Launch(
         norm_forward_kernel, x.device, tiles, tiles.grid(ceil_div(n_rows, tiles.rows)) if width else 0, copy,
@@ -119,7 +119,7 @@ def _plan_backward(
     n_rows, width, target = math.prod(x.shape[:-1]), x.shape[-1], chip(x.device)
     shared = {"n_rows": n_rows, "offset": float(offset), "WIDTH": width, "CENTER": center, "ACTIVATION": activation}
     streamed = _itemsize(x, dy, gate) * (3 + bool(dh) + 2 * bool(gate))
-    live = 4 + 4 * bool(dh) + 4 * bool(gate) + 3 * bool(db) + 2 * center
+    live = 4 + bool(dh) + 4 * bool(gate) + bool(db) + center
     tiles = plan_tiles(target, Pattern.SUMS, width, streamed, live)
 
     across = ceil_div(width, tiles.cols)

@@ -123,7 +123,7 @@ def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[La
 
     batch, steps, size = (1, *_without(q.shape, head_axis))[-3:]
     streamed = max(q.dtype.itemsize + q_dtype.itemsize, k.dtype.itemsize + k_dtype.itemsize)
-    tiles = plan_tiles(chip(q.device), Pattern.ROWS, rotary_dim, (4 if interleaved else 2) * streamed, 4)
+    tiles = plan_tiles(chip(q.device), Pattern.ROWS, rotary_dim, 2 * streamed, 4 + 2 * interleaved)
     q_rows, k_rows = (min(tiles.rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
     tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // tiles.rows))
     half = rotary_dim // 2

@@ -70,7 +70,7 @@ def plan(logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_
     (n_rows, width), backward = logits.shape, out_stride is not None
     (stride, _), copy = as_matrices(logits, class_weight)
     streamed = (logits.dtype.itemsize + 4 * bool(class_weight)) * (find + backward) + logits.dtype.itemsize * backward
-    live = 4 + 4 * bool(softcap) + 2 * entropy + total + argmax + 2 * (find and backward)
+    live = 4 + 4 * bool(softcap) + 4 * entropy + total + argmax + 3 * find
     pattern = Pattern.REREAD if find and backward else Pattern.STREAM
     tiles = plan_tiles(chip(logits.device), pattern, width, streamed, live)
     return Launch(

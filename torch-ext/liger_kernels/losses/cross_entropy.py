@@ -119,7 +119,7 @@ def head_loss(
     options = recipe.checked()
     coefficients = _coefficients(recipe, head.labels, head.class_weight, head.weight.shape[0], head.hidden, divisor)
     if not recipe.label_smoothing:
-        head = head._replace(class_weight=None)
+        head = Head(head.hidden, head.weight, head.bias, head.labels, head.kept, None)  # torch 2.7 traces no _replace
     if recipe.reduction == "none":
         stats = linear_stats(head, accum_dtype, max_bytes, options)
         loss = weighted(stats, coefficients, recipe.use_token_scaling).sum(1)

@@ -33,6 +33,7 @@ class Result:
     us: dict[str, float]  # for each contender
     floor_us: float | None = None
     peak_bytes: dict[str, int | None] = field(default_factory=dict)  # beyond the inputs and their gradients
+    errors: dict[str, float] = field(default_factory=dict)  # relative, against fp64
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import liger_kernels as lk
 
-from .case import LIGER, OURS, Case, Result, Settings, contenders, peer, training_step
+from .case import EAGER, LIGER, OURS, Case, Result, Settings, contenders, peer, training_step
 from .timing import Step, peak_bytes, race, wall_us
 
 
@@ -50,6 +50,25 @@ def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Se
     return Result(times, floor_us, {name: peak and peak - x.nbytes - weight.nbytes for name, peak in peaks.items()})
 
 
+def weight_gradient_error(tokens: int, width: int, vocabulary: int, s: Settings) -> Result:
+    x, weight = s.randn(tokens, width, grad=False), s.randn(vocabulary, width)
+    weight.data *= 0.02
+    target, double = torch.randint(len(weight), (len(x),), device=s.device), weight.detach().double().requires_grad_()
+    for part, labels in zip(x.split(2048), target.split(2048), strict=True):
+        (F.cross_entropy(part.double() @ double.T, labels, reduction="sum") / len(x)).backward()
+    ours, liger = lk.liger_fused_linear_cross_entropy, peer("liger_kernel.transformers.functional", s)
+    functions: dict[str, Any] = {
+        OURS: ours,
+        "with fp32 sums": partial(ours, accum_dtype=torch.float32),
+        "with fp32 sums, 64 MiB chunks": partial(ours, accum_dtype=torch.float32, max_bytes=2**26),
+        EAGER: _eager,
+        LIGER: liger and liger.liger_fused_linear_cross_entropy,
+    }
+    exact: Any = double.grad
+    gradients = ((name, torch.autograd.grad(f(x, weight, target), weight)[0]) for name, f in functions.items() if f)
+    return Result({}, errors={name: ((got - exact).norm() / exact.norm()).item() for name, got in gradients})
+
+
 CASES = [
     Case("loss", "8192 x 4096 x 128256", partial(fused_linear, 8192, 4096, 128256, 0)),
     Case("loss", "8192 x 4096 x 128256, half ignored", partial(fused_linear, 8192, 4096, 128256, 0.5)),
@@ -57,4 +76,6 @@ CASES = [
     Case("loss", "8192 x 2304 x 256000", partial(fused_linear, 8192, 2304, 256000, 0)),
     Case("loss", "2048 x 4096 x 128256", partial(fused_linear, 2048, 4096, 128256, 0)),
     Case("loss", "81920 x 4096 x 128256", partial(fused_linear, 81920, 4096, 128256, 0, alone=True)),
+    Case("accuracy", "16384 x 4096 x 32000", partial(weight_gradient_error, 16384, 4096, 32000)),
+    Case("accuracy", "16384 x 1024 x 151936", partial(weight_gradient_error, 16384, 1024, 151936)),
 ]

@@ -15,6 +15,7 @@ SUITES = {
         1e3,
         "3 matmuls",
     ),
+    "accuracy": ("The fused loss's weight gradient in bf16, relative error against fp64", 1, ""),
     "decode": ("Greedy decoding, ms a token", 1e3, ""),
 }
 COLOURS = {OURS: "#d9480f", COMPILED: "#1c7ed6", LIGER: "#868e96", EAGER: "#ced4da"}
@@ -25,6 +26,8 @@ def _figure(value: float | None, unit: float) -> str:
 
 
 def _cell(result: dict[str, Any], name: str, unit: float) -> str:
+    if result["errors"]:
+        return f"{result['errors'][name]:.4f}"
     time, peak = result["us"].get(name), result["peak_bytes"].get(name)
     text = _figure(time, unit)
     if time == min(result["us"].values()) and len(result["us"]) > 1:
@@ -39,7 +42,7 @@ def tables(run: dict[str, Any]) -> str:
     for suite, (title, unit, floor) in SUITES.items():
         results = [result for result in run["results"] if result["suite"] == suite]
         if results:
-            names = list(dict.fromkeys(name for result in results for name in result["us"]))
+            names = list(dict.fromkeys(name for result in results for name in result["us"] or result["errors"]))
             heads = names + [floor] * bool(floor)
             lines += ["", f"### {title}", "", f"| | {' | '.join(heads)} |", "|---|" + "--:|" * len(heads)]
             for result in results:

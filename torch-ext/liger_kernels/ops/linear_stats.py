@@ -166,7 +166,8 @@ class _Total(torch.autograd.Function):
         inputs = hidden, weight, bias, labels, kept, classes, factors
         ctx.rest = (_wanted(hidden, weight, bias), *rest)
         stats, *gradients = _run(*inputs, *ctx.rest)
-        if is_compiling():
+        ctx.traced = is_compiling()
+        if ctx.traced:
             ctx.save_for_backward(*gradients)
         else:
             ctx.save_for_backward(*inputs)
@@ -177,7 +178,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Maybe, ...]:
         first_order_only("the fused linear loss")
-        if is_compiling():
+        if ctx.traced:
             return *(None if d is None else d * factor for d in ctx.saved_tensors), *[None] * 5
         # The stored gradients are scaled where they lie and given away, so a second backward computes them anew.
         gradients, ctx.gradients = ctx.gradients or _run(*ctx.saved_tensors, *ctx.rest)[1:], None

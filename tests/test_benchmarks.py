@@ -1,0 +1,38 @@
+"""The harness runs from end to end at toy sizes. Nothing here judges a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import liger_kernels
+from benchmarks.benchmark import LigerKernelsBenchmark
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+def test_the_harness_writes_results_tables_and_a_chart(tmp_path):
+    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
+    command = [sys.executable, "-m", "benchmarks", "--small", "--rounds=1", f"--json={results}", f"--chart={chart}"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    rows = json.loads(results.read_text())["results"]
+    assert {row["suite"] for row in rows} >= {"ops", "token", "kernelize", "loss", "decode"}
+    for row in rows:
+        assert (row["us"] or row["errors"])["liger_kernels"] > 0
+        assert f"{row['suite']}: {row['name']}" in run.stderr
+        assert f"| {row['name']} |" in run.stdout
+    assert "RMSNorm 16384 x 4096" in chart.read_text()
+
+
+@pytest.mark.parametrize("name", [name[10:] for name in dir(LigerKernelsBenchmark) if name.startswith("benchmark_")])
+def test_the_cases_of_kernels_benchmark(device, launches, name):
+    case = LigerKernelsBenchmark()
+    case.kernel, case.device = liger_kernels, device.type
+    case.setup()
+    getattr(case, f"benchmark_{name}")()
+    assert launches
+    assert case.out.allclose(getattr(case, f"verify_{name}")(), atol=1e-4)

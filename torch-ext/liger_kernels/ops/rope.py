@@ -80,8 +80,7 @@ def _check(q: Any, k: Any, cos: Any, sin: Any, options: Options) -> None:
     width = rotary_dim // 2 if per_pair and sin is not None else rotary_dim
     lead, got = (3,) if first >= 0 else (), tuple(cos.shape)
     tokens = got[len(lead) : -1]
-    misfits = [n for n, full in zip(tokens, shape, strict=False) if n != 1 and n != full]  # torch 2.7 traces no all()
-    fits = len(tokens) == rank - 2 and not misfits
+    fits = len(tokens) == rank - 2 and all(n == 1 or n == full for n, full in zip(tokens, shape[:-1], strict=True))
     if not fits or got[: len(lead)] != lead or got[-1] != width:
         name = "the frequencies, as pairs of reals," if sin is None else "cos"
         raise ValueError(f"{name} must have shape {(*lead, *shape[:-1], width)} or a batch of 1, not {got}")

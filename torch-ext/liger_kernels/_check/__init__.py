@@ -1,0 +1,1 @@
+"""`python -m liger_kernels check`. To add an op, add a row to `table.OPS`."""

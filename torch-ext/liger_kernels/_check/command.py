@@ -1,0 +1,67 @@
+"""Run every op on this machine's device against PyTorch, time it, and write a report."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from .._runtime import default_device
+from . import report, worker
+
+TABLE = f"{__package__}.table"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
+    parser.add_argument("--device", help="such as npu:1, cuda, or cpu for Triton's interpreter; default: the best here")
+    parser.add_argument("--report", type=Path, default="liger_kernels_check.md", help="default: %(default)s")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for one op; default: %(default)s")
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return default_device()
+    kind, colon, index = name.partition(":")
+    if kind not in ("npu", "cuda", "xpu", "cpu") or (colon and not index.isdecimal()):
+        raise ValueError(f"--device must be npu, cuda, xpu or cpu, with an optional :index, not {name!r}")
+    if not hasattr(torch, kind) or int(index or 0) >= getattr(torch, kind).device_count():
+        advice = ": install torch_npu, and source CANN's set_env.sh" if kind == "npu" else ""
+        raise ValueError(f"torch finds no {name} here{advice}")
+    return torch.device("cpu") if kind == "cpu" else torch.device(kind, int(index or 0))
+
+
+def _select(names: list[str], wanted: list[str]) -> list[str]:
+    matches = {word: [name for name in names if word in (name, name.partition("[")[0])] for word in wanted}
+    if unknown := [word for word in wanted if not matches[word]]:
+        raise ValueError(f"no op named {', '.join(unknown)}; choose from {', '.join(names)}")
+    return [name for name in names if not wanted or any(name in found for found in matches.values())]
+
+
+def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    """0 if every op passes, and 1 if one fails. Where the check cannot start, `parser` exits with 2."""
+    try:
+        if not 0 < options.timeout <= 86400:
+            raise ValueError(f"--timeout must be more than 0 and at most 86400, not {options.timeout:g}")
+        names = _select([op.name for op in importlib.import_module(TABLE).OPS], options.ops)
+        device = _device(options.device)
+        setting = report.setting(device)
+        options.report.open("a").close()
+    except (ValueError, ImportError, OSError) as error:
+        parser.error(str(error))
+    os.environ["TRITON_INTERPRET"] = "1" if device.type == "cpu" else "0"  # for the child
+    print(setting, end="\n\n", flush=True)
+
+    results: list[worker.Result] = []
+    running = worker.results(TABLE, names, device, options.timeout)
+    for number, name in enumerate(names, 1):
+        print(f"[{number}/{len(names)}] {name} ...", end=" ", file=sys.stderr, flush=True)
+        results.append(next(running))
+        print("FAILED" if results[-1].failures else "ok", file=sys.stderr, flush=True)
+        sections = ["# liger_kernels check", setting, report.summary(results, device), *report.details(results)]
+        options.report.write_text("\n\n".join(sections) + "\n", encoding="utf-8")  # kept if the run is interrupted
+    next(running, None)  # lets the child exit in good order
+    print("", report.summary(results, device), f"The report, with any tracebacks, is in {options.report}", sep="\n")
+    return int(any(result.failures for result in results))

@@ -1,0 +1,161 @@
+"""One op on one device: its error in each dtype, then its speed."""
+
+import contextlib
+import dataclasses
+import importlib
+import math
+import os
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import Launch
+from .inputs import MODEL, ODD, SMALL, Inputs
+from .table import Op
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+TIMED = "bf16"
+
+
+@dataclasses.dataclass
+class Result:
+    name: str
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)  # by dtype, as a share of the error allowed
+    times: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # µs forward, then with the backward
+    failures: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def sizes(device: torch.device, dtype: str) -> Inputs:
+    return (SMALL if device.type == "cpu" else MODEL if dtype == TIMED else ODD).on(str(device), DTYPES[dtype])
+
+
+def _forward(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
+    outputs = function(*inputs)
+    return [outputs] if isinstance(outputs, Tensor) else [y for y in outputs if y is not None]
+
+
+def _step(function: Callable[..., Any], inputs: Sequence[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs, then the gradients."""
+    outputs = _forward(function, inputs)
+    pairs = [(y, dy.to(y)) for y, dy in zip(outputs, upstream, strict=True) if y.requires_grad]
+    leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+    gradients = torch.autograd.grad([y for y, _ in pairs], leaves, [dy for _, dy in pairs]) if leaves else ()
+    return [t.detach() for t in (*outputs, *gradients)]
+
+
+def _widened(x: Any, dtype: torch.dtype) -> Any:
+    """An input for the reference: fp32 on the device for 16 bits, and for fp32, as Ascend has no fp64, the CPU's."""
+    if not isinstance(x, Tensor):
+        return x
+    copy, wide = (x.detach().cpu(), torch.float64) if dtype == torch.float32 else (x.detach(), torch.float32)
+    if x.is_floating_point() or x.is_complex():
+        copy = copy.to(torch.promote_types(x.dtype, wide))
+    return copy.requires_grad_(x.requires_grad)
+
+
+def error_share(got: Tensor, eager: Tensor, exact: Tensor, dtype: torch.dtype) -> float:
+    """Our error over the larger of twice eager's and `dtype`'s own rounding. The worst element is allowed double."""
+    if (got.shape, got.dtype) != (eager.shape, eager.dtype):
+        raise ValueError(f"got {got.dtype} {tuple(got.shape)} where PyTorch gives {eager.dtype} {tuple(eager.shape)}")
+    if not got.is_floating_point():
+        return 0.0 if torch.equal(got, eager) else math.inf
+    floor = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 1)  # 16 bits round once, fp32 at each step
+    differences, shares = (got.to(exact) - exact, eager.to(exact) - exact, exact), []
+    for order, slack in ((2, 1), (math.inf, 2)):
+        ours, theirs, size = (torch.linalg.vector_norm(t, order).item() for t in differences)
+        shares.append(ours / (slack * max(2 * theirs, floor * size, 1e-300)))
+    return math.inf if any(map(math.isnan, shares)) else max(shares)
+
+
+@contextlib.contextmanager
+def _requiring_a_kernel() -> Iterator[None]:
+    plain, launched = Launch.__call__, []
+
+    def call(self: Launch, *tensors: Any) -> None:
+        launched.append(self.programs)
+        plain(self, *tensors)
+
+    Launch.__call__ = call  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Launch.__call__ = plain  # type: ignore[method-assign]
+    if not any(launched):
+        raise RuntimeError("no Triton kernel ran")
+
+
+def _microseconds(work: Callable[[], Any], device: torch.device) -> float:
+    """Wall time for one call, the host's share included: the median of five batches of about 10 ms."""
+    synchronize = getattr(torch, device.type).synchronize
+
+    def batch(calls: int) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    batch(1)
+    calls = math.ceil(0.01 / batch(1))
+    return 1e6 * statistics.median(batch(calls) for _ in range(5))
+
+
+def _time(result: Result, who: str, function: Any, inputs: Any, upstream: Any, device: torch.device) -> None:
+    with torch.no_grad():
+        result.times[who] = [_microseconds(partial(_forward, function, inputs), device)]
+    result.times[who].append(_microseconds(partial(_step, function, inputs, upstream), device))
+
+
+def time_op(result: Result, op: Op, inputs: Any, upstream: Any, device: torch.device) -> None:
+    _time(result, "ours", op.ours, inputs, upstream, device)
+    _time(result, "eager", op.eager, inputs, upstream, device)
+    if op.fused is None or device.type != "npu":
+        return
+    try:
+        fused = partial(op.fused, importlib.import_module("torch_npu"))
+        with torch.no_grad():
+            for theirs, eager in zip(_forward(fused, inputs), _forward(op.eager, inputs), strict=True):
+                if not (theirs.float() - eager.float()).norm() <= 0.05 * eager.float().norm():
+                    raise ValueError("it computes something else")
+        _time(result, "torch_npu", fused, inputs, upstream, device)
+    except Exception as error:  # it is there for comparison alone, and some of these ops have no backward
+        result.notes.append(f"torch_npu's op: {type(error).__name__}: {error}")
+
+
+def _measure_dtype(result: Result, op: Op, dtype: str, device: torch.device) -> None:
+    torch.manual_seed(0)
+    inputs = op.inputs(sizes(device, dtype))
+    with torch.no_grad():
+        upstream = [torch.randn(y.shape, device=device).to(y.dtype) for y in _forward(op.eager, inputs)]
+    exact = _step(op.eager, [_widened(x, DTYPES[dtype]) for x in inputs], upstream)
+    eager = _step(op.eager, inputs, upstream)
+    with _requiring_a_kernel():
+        got = _step(op.ours, inputs, upstream)
+    shares = [error_share(*triple, DTYPES[dtype]) for triple in zip(got, eager, exact, strict=True)]
+    result.errors[dtype] = max(shares)
+    for i, share in enumerate(shares):
+        if share > 1:
+            what = f"output {i}" if i < len(upstream) else f"gradient {i - len(upstream)}"
+            result.failures.append(f"{dtype}: {what} has {share:.3g} times the error allowed")
+    if dtype == TIMED and device.type != "cpu":
+        del got, eager, exact
+        time_op(result, op, inputs, upstream, device)
+
+
+def measure(op: Op, device: torch.device) -> Result:
+    result = Result(op.name)
+    for dtype in DTYPES:
+        try:
+            _measure_dtype(result, op, dtype, device)
+        except Exception as error:
+            log = os.fsdecode(getattr(error, "stderr", None) or "")  # a failed compiler's, which the message lacks
+            result.failures.append(f"{dtype}: {traceback.format_exc(limit=-6)}{log[-2000:]}".strip())
+    return result

@@ -1,0 +1,48 @@
+"""Ops run in a child process, since a fault on the device spoils the process that caused it."""
+
+import faulthandler
+import importlib
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+from .measure import Result, measure
+
+
+def _work(table: str, names: Sequence[str], device: torch.device, pipe: Connection) -> None:
+    faulthandler.enable()
+    if device.type != "cpu":
+        getattr(torch, device.type).set_device(device)
+    ops = {op.name: op for op in importlib.import_module(table).OPS}
+    for name in names:
+        pipe.send(measure(ops[name], device))
+
+
+def results(table: str, names: Sequence[str], device: torch.device, timeout: float) -> Iterator[Result]:
+    """Measures the named rows of the module `table` in order. After trouble, a new process takes the rest."""
+    context, left = multiprocessing.get_context("spawn"), list(names)
+    while left:
+        reader, writer = context.Pipe(duplex=False)
+        child = context.Process(target=_work, args=(table, tuple(left), device, writer))
+        child.start()
+        writer.close()
+        try:
+            while left:
+                name = left.pop(0)
+                try:
+                    late = Result(name, failures=[f"no result after {timeout:g} s"])
+                    result = reader.recv() if reader.poll(timeout) else late
+                except EOFError:
+                    child.join(timeout)
+                    result = Result(name, failures=[f"the process died with exit code {child.exitcode}"])
+                yield result
+                if result.failures or result.notes:
+                    break
+            else:
+                child.join(10)
+        finally:
+            child.kill()
+            child.join()
+            reader.close()

@@ -1,0 +1,124 @@
+"""The sweep: one entry for each op, or for each form of it that compiles to other code.
+
+A case's function takes `(new, rows, size)` and returns what the op returns; the gate runs the backward.
+`new(*shape)` is a tensor of the dtype under test that wants a gradient; `grad=False` and `dtype=` change that, and an
+integer dtype gives zeros. No kernel and no matmul really runs, so sizes cost little.
+
+Put a model's size first: that one also runs without gradients, for the GPUs, and with more than 65535 rows.
+Where sizes are plain widths, the gate adds those at which the planner goes from whole rows to column tiles.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+import liger_kernels as lk
+from liger_kernels.ops.glu import quick_gelu
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable
+    sizes: Sequence
+    slow_because: str = ""  # allows scalar loops and gathers, and is printed in docs/ascend.md
+
+
+HIDDEN = [4096, 1, 128, 577, 5120, 32768]
+VOCABULARY = [128256, 1, 577, 50257, 262144]
+INTERMEDIATE = [14336, 1, 577, 32768]
+HEADS = [(32, 8, 128), (128, 128, 256), (128, 1, 32), (1, 1, 64), (71, 3, 80), (40, 8, 88)]  # of q, of k, their size
+
+
+def attention(new, rows, size):
+    return [new(1, rows, heads, size[2]) for heads in size[:2]]
+
+
+def rope(new, rows, size, width=1.0, table_dtype=None, **options):
+    q, k = (x.transpose(1, 2) for x in attention(new, rows, size))
+    table = new(1, rows, int(size[2] * width), grad=False, dtype=table_dtype)
+    return lk.rope(q, k, table, table, **options)
+
+
+def multimodal_rope(new, rows, size):
+    table, pairs = new(3, 1, rows, size[2], grad=False), size[2] // 2
+    sections = [pairs // 4, pairs // 3, pairs - pairs // 4 - pairs // 3]
+    return lk.liger_multimodal_rotary_pos_emb(*attention(new, rows, size), table, table, sections, 2)
+
+
+def llama4_rope(new, rows, size):
+    frequencies = new(1, rows, size[2] // 2, dtype=torch.complex64, grad=False)
+    return lk.liger_llama4_text_rotary_pos_emb(*attention(new, rows, size), frequencies)
+
+
+def llama4_vision_rope(new, rows, size):
+    frequencies = new(rows, 1, size[2] // 2, dtype=torch.complex64, grad=False)
+    return lk.liger_llama4_vision_rotary_pos_emb(*attention(new, rows, size), frequencies)
+
+
+def fp32_residual(new, m, n):
+    return lk.add_rms_norm(new(m, n), new(m, n, dtype=torch.float32), new(n, dtype=torch.float32))
+
+
+def labels(new, rows):
+    return new(rows, dtype=torch.int64)
+
+
+def head(new, rows, vocabulary):
+    return new(rows, 16), new(vocabulary, 16), labels(new, rows)  # no kernel sees the hidden size
+
+
+def every_option(new, vocabulary, class_weight):
+    options = {"label_smoothing": 0.1, "lse_square_scale": 1e-4, "softcap": 30.0, "return_token_accuracy": True}
+    return {**options, class_weight: new(vocabulary, dtype=torch.float32, grad=False)}
+
+
+def cross_entropy_options(new, m, n):
+    return lk.liger_cross_entropy(new(m, n), labels(new, m), **every_option(new, n, "weight")).loss
+
+
+def fused_loss_options(new, m, n):
+    options = every_option(new, n, "ce_weight")
+    return lk.liger_fused_linear_cross_entropy(*head(new, m, n), use_token_scaling=True, **options).loss
+
+
+def log_probs_options(new, m, n):
+    return lk.linear_log_probs(*head(new, m, n), temperature=0.7, softcap=30.0, return_entropy=True, return_argmax=True)
+
+
+#: What a training step runs. These stay on the vector unit, and no reason excuses them.
+TRAINING_STEP = [
+    Case("rms_norm", lambda new, m, n: lk.rms_norm(new(m, n), new(n)), HIDDEN),
+    Case("rms_norm_gemma", lambda new, m, n: lk.rms_norm(new(m, n), new(n), offset=1.0, rounding="gemma"), [2304]),
+    Case("rms_norm_no_weight", lambda new, m, n: lk.rms_norm(new(m, n)), [128]),
+    Case("add_rms_norm", lambda new, m, n: lk.add_rms_norm(new(m, n), new(m, n), new(n)), HIDDEN),
+    Case("add_rms_norm_fp32_residual", fp32_residual, [4096]),
+    Case("gated_rms_norm", lambda new, m, n: lk.gated_rms_norm(new(m, n), new(m, n), new(n)), [128, 1, 577, 5120]),
+    Case("layer_norm", lambda new, m, n: lk.layer_norm(new(m, n), new(n), new(n)), HIDDEN),
+    Case("swiglu", lambda new, m, n: lk.swiglu(new(m, n), new(m, n)), INTERMEDIATE),
+    Case("swiglu_packed", lambda new, m, n: lk.swiglu(new(m, 2 * n)), [1536, 577]),
+    Case("geglu", lambda new, m, n: lk.geglu(new(m, n), new(m, n)), [9216, 577]),
+    Case("geglu_exact", lambda new, m, n: lk.geglu(new(m, n), new(m, n), approximate="none"), [9216, 577]),
+    Case("glu_sigmoid", lambda new, m, n: lk.glu(new(m, n), new(m, n), activation="sigmoid"), [4096]),
+    Case("quick_gelu", lambda new, m, n: quick_gelu(new(m, n)), [4096]),
+    Case("rope", rope, HEADS),
+    Case("rope_fp32_tables", lambda *a: rope(*a, table_dtype=torch.float32, promote=True), HEADS[:2]),
+    Case("rope_partial", lambda *a: rope(*a, width=0.5), HEADS[:3]),
+    Case("rope_interleaved", lambda *a: rope(*a, interleaved=True), HEADS[:3]),
+    Case("rope_per_pair", lambda *a: rope(*a, width=0.5, rotary_dim=a[2][2], interleaved=True), HEADS[:2]),
+    Case("rope_multimodal", multimodal_rope, HEADS[:2]),
+    Case("rope_llama4", llama4_rope, HEADS),
+    Case("rope_llama4_vision", llama4_vision_rope, [(16, 16, 88)]),
+    Case("cross_entropy", lambda new, m, n: lk.liger_cross_entropy(new(m, n), labels(new, m)), VOCABULARY),
+    Case("cross_entropy_options", cross_entropy_options, [50257]),
+    Case("fused_loss", lambda *a: lk.liger_fused_linear_cross_entropy(*head(*a)), VOCABULARY),
+    Case("fused_loss_softcap", lambda *a: lk.liger_fused_linear_cross_entropy(*head(*a), softcap=30.0), [256000]),
+    Case("fused_loss_options", fused_loss_options, [50257]),
+    Case("log_probs", lambda *a: lk.linear_log_probs(*head(*a), temperature=0.7, return_entropy=True), [151936]),
+    Case("log_probs_options", log_probs_options, [50257]),
+]
+
+#: Here a slow path is allowed where `slow_because` says why.
+OTHERS = []
+
+CASES = TRAINING_STEP + OTHERS

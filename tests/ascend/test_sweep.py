@@ -1,0 +1,37 @@
+"""Every launch of every case compiles for Ascend 910B, with each compiler."""
+
+import pytest
+
+from . import needs
+
+needs.ascend_compilers()
+
+from . import buffer_table, kernels  # noqa: E402
+from .cases import CASES, TRAINING_STEP  # noqa: E402
+from .faults import faults  # noqa: E402
+from .sweep import DTYPES, sweep  # noqa: E402
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_compiles(case, dtype):
+    found = {
+        f"size {size}, {call}\n    {fault}": None
+        for size, call in sweep(case, DTYPES[dtype])
+        for fault in faults(call, case.slow_because)
+    }
+    if found:
+        pytest.fail("\n".join(found), pytrace=False)
+
+
+def test_a_training_step_has_no_excuse():
+    assert [case.name for case in TRAINING_STEP if case.slow_because] == []
+
+
+def test_no_kernel_is_left_out():
+    calls = [call for case in CASES for dtype in DTYPES.values() for _, call in sweep(case, dtype)]
+    assert kernels.left_out(kernels.PACKAGE, calls) == [], "never compiled: add a case to tests/ascend/cases.py"
+
+
+def test_the_docs_have_the_current_buffer_table():
+    assert buffer_table.PAGE.read_text(encoding="utf-8") == buffer_table.current_page(), "run `make ascend-docs`"

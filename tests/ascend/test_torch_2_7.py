@@ -1,0 +1,16 @@
+"""The stack that CANN 8.5 pins, on the oldest Python that the package supports."""
+
+import os
+import subprocess
+
+from . import needs
+from .environments import ROOT
+
+PYTHON = needs.environment("torch-2.7") / "bin" / "python"
+
+
+def test_ops_on_torch_2_7():
+    command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "tests/ascend/on_torch_2_7.py"]
+    variables = {**os.environ, "PYTHONPATH": "", "PYTHONNOUSERSITE": "1", "TRITON_INTERPRET": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,6 +1,6 @@
 """Triton kernels for training and running language models, with one source for Ascend NPUs and GPUs."""
 
-from . import layers
+from . import layers, patching
 from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
@@ -15,6 +15,7 @@ from .ops.rope import (
     liger_multimodal_rotary_pos_emb,
     rope,
 )
+from .patching import patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -37,8 +38,11 @@ __all__ = [
     "liger_multimodal_rotary_pos_emb",
     "liger_rotary_pos_emb",
     "linear_log_probs",
+    "patch",
+    "patching",
     "register_layers",
     "rms_norm",
     "rope",
     "swiglu",
+    "unpatch",
 ]

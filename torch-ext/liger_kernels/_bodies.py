@@ -17,7 +17,7 @@ from .ops.norm import formula as norm_formula
 from .ops.rope import formula as rope_formula
 
 BF16, FP32 = torch.bfloat16, torch.float32
-_EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 _ACTIVATION_CLASSES = {
     "SiLU": "silu",
@@ -37,34 +37,36 @@ ACTIVATION_KEYS = {name: name for name in ("silu", "gelu", "quick_gelu", "sigmoi
 }
 
 
-def _once(probe: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _once(probe: Callable[..., Any]) -> Callable[..., Any]:
     known: dict[Any, Any] = {}
 
-    def body(owner: Any) -> Any:
-        forward = owner.forward  # keyed by this, since a class may be given another
-        if (owner, forward) not in known:
-            known[owner, forward] = in_isolation(probe, owner)
-        return known[owner, forward]
+    def body(owner: Any, *switches: bool) -> Any:
+        key = owner, owner.forward, switches  # a class may be given another forward
+        if key not in known:
+            known[key] = in_isolation(probe, owner, *switches)
+        return known[key]
 
     return body
 
 
-def _probe_norm(cls: Any) -> tuple[str, float, str, bool, str | None] | None:
+def _probe_norm(cls: Any, *with_scale: bool) -> tuple[str, float | None, str, bool, str | None] | None:
+    offered = dict.fromkeys(EPS_NAMES, 0.3) | ({"with_scale": with_scale[0]} if with_scale else {})
     gated = len(inspect.signature(cls.forward).parameters) == 3
 
     def trial(shape: tuple[int, ...], dtype: torch.dtype, weight_dtype: torch.dtype, activation: str = "silu") -> Any:
         x, weight = noise(*shape, dtype=dtype), noise(shape[-1], dtype=weight_dtype, seed=1)
         gate = noise(*shape, dtype=dtype, seed=2) if gated else None
-        module, read = stand_in(cls, weight=weight, activation=activation, **dict.fromkeys(_EPS_NAMES, 0.3))
+        module, read = stand_in(cls, weight=weight, activation=activation, **offered)
         got = run(cls.forward, module, *((x, gate) if gated else (x,)))
+        used = weight if "weight" in read else None
 
         def ours(offset: float, rounding: str = "gemma") -> Tensor:
-            return norm_formula(x, None, gate, weight, None, (0.3, offset, rounding, activation, False, got.dtype))[0]
+            return norm_formula(x, None, gate, used, None, (0.3, offset, rounding, activation, False, got.dtype))[0]
 
-        return got, ours, read, (x, weight, gate)[: 2 + gated]
+        return got, ours, read, [t for t in (x, used, gate) if t is not None]
 
     got, ours, read, inputs = trial((3, 16), FP32, FP32)
-    (eps_name,) = read.intersection(_EPS_NAMES)
+    (eps_name,) = read.intersection(EPS_NAMES)
     offset = next(offset for offset in (0.0, 1.0) if same(got, ours(offset), *inputs))
     got, ours, _, inputs = trial((2, 3, 5, 24), FP32, FP32, "sigmoid" if "activation" in read else "silu")
     if not same(got, ours(offset), *inputs):
@@ -73,7 +75,8 @@ def _probe_norm(cls: Any) -> tuple[str, float, str, bool, str | None] | None:
     rounding = max(("llama", "gemma"), key=lambda rounding: (got == ours(offset, rounding)).sum().item())
     dtypes = (got.dtype, trial((2, 16), BF16, FP32)[0].dtype, trial((2, 16), FP32, BF16)[0].dtype)
     promotes = {(BF16, FP32, FP32): True, (BF16, BF16, FP32): False}[dtypes]
-    return eps_name, offset, rounding, promotes, "activation" if "activation" in read else None
+    activation = "activation" if "activation" in read else None
+    return eps_name, offset if "weight" in read else None, rounding, promotes, activation
 
 
 def original_function(cls: Any) -> Any:
@@ -84,35 +87,47 @@ def original_function(cls: Any) -> Any:
     return None
 
 
-def _probe_rotary(cls: Any) -> tuple[bool, bool, bool, str, int] | None:
-    function = original_function(cls)
-    head = () if function else (stand_in(cls)[0],)
-    function = function or cls.forward
-    default_axis = list(inspect.signature(function).parameters.values())[-1].default
+def probe_rotary(function: Any, *head: Any) -> tuple[bool, bool, bool, bool, bool, str, int] | None:
+    """See `rotary_body`. `head` is the arguments before q."""
+    axis_parameter = inspect.signature(function).parameters.get("unsqueeze_dim")
 
-    def trial(size: int, axis: int, per_pair: bool, dtypes: tuple[torch.dtype, ...] = (FP32,) * 3) -> Any:
-        q, k = (noise(2, heads, 5, size, dtype=dtypes[i], seed=i).transpose(1, axis) for i, heads in enumerate((4, 3)))
-        cos, sin = (noise(2, 5, size // (1 + per_pair), dtype=dtypes[2], seed=seed) for seed in (2, 3))
-        return (q, k), cos, sin, run(function, *head, q, k, cos, sin, axis)
+    def trial(size: int, width: int, axis: int, dtypes: tuple[Any, ...] = (FP32,) * 3, batch: Any = (2,)) -> Any:
+        q, k = (noise(*batch, 5, n, size, dtype=dtypes[i], seed=i).transpose(-2, axis) for i, n in enumerate((4, 3)))
+        cos, sin = (noise(*batch, 5, width, dtype=dtypes[2], seed=seed) for seed in (2, 3))
+        named = {"unsqueeze_dim": axis} if axis_parameter else {}
+        return (q, k), cos, sin, run(function, *head, q, k, cos, sin, **named)
 
-    def agrees(size: int, axis: int, *style: bool) -> bool:
+    def agrees(size: int, turned: int, axis: int, batch: Any, halved: bool, *style: bool) -> bool:
+        per_pair, interleaved, reverse = style
         try:
-            inputs, cos, sin, got = trial(size, axis, style[0])
-        except RuntimeError:  # a table of the other width
+            inputs, cos, sin, got = trial(size, turned // (1 + (per_pair and not halved)), axis, batch=batch)
+        except RuntimeError:  # a table of another width
             return False
-        want = [rope_formula(x, cos, sin, FP32, (axis, size, style[0], style[1], style[2], -1, -1)) for x in inputs]
+        tables = [table[..., : turned // (1 + per_pair)] for table in (cos, sin)]
+        options = (axis, turned, per_pair, interleaved, reverse, -1, -1)
+        want = [rope_formula(x, tables[0], tables[1], FP32, options) for x in inputs]
         return all(same(a, b, x, cos, sin) for a, b, x in zip(got, want, inputs, strict=True))
 
-    styles = itertools.product((False, True), repeat=3)
-    per_pair, interleaved, reverse = next(style for style in styles if agrees(12, 1, *style) and agrees(32, 2, *style))
+    first, second = ((1, (2,)), (2, (2,))) if axis_parameter else ((-2, (2,)), (-2, ()))
+    styles = (style for style in itertools.product((False, True), repeat=4) if style[1] or not style[0])
+    style = next(style for style in styles if agrees(12, 12, *first, *style) and agrees(32, 32, *second, *style))
+    halved, per_pair, interleaved, reverse = style
+    partial = agrees(20, 8, *first, *style)
     mixes = ((BF16, BF16, FP32), (BF16, FP32, BF16), (FP32, BF16, BF16))
     rules = {
         (FP32, FP32, BF16, FP32, FP32, BF16): "promoted",
         (BF16, BF16, BF16, FP32, FP32, BF16): "own",
         (BF16, BF16, BF16, BF16, FP32, FP32): "q",
     }
-    rule = rules[tuple(y.dtype for mix in mixes for y in trial(12, 1, per_pair, mix)[-1])]
-    return per_pair, interleaved, reverse, rule, default_axis if isinstance(default_axis, int) else 1
+    width = 6 if per_pair and not halved else 12
+    rule = rules[tuple(y.dtype for mix in mixes for y in trial(12, width, first[0], mix)[-1])]
+    axis = -2 if axis_parameter is None else axis_parameter.default
+    return halved, partial, per_pair, interleaved, reverse, rule, axis if isinstance(axis, int) else 1
+
+
+def _probe_rotary(cls: Any) -> Any:
+    function = original_function(cls)
+    return probe_rotary(function) if function else probe_rotary(cls.forward, stand_in(cls)[0])
 
 
 def _probe_mlp(cls: Any) -> tuple[bool, str | None, str | None] | None:
@@ -142,15 +157,21 @@ _norm, _rotary, _mlp = _once(_probe_norm), _once(_probe_rotary), _once(_probe_ml
 
 @torch.compiler.assume_constant_result
 def norm_body(cls: type) -> Any:
-    """The name of its eps, the weight's offset, the rounding, whether the weight's dtype promotes the result, and
-    the attribute that names the gate's activation."""
+    """The name of its eps, the weight's offset (None without a weight), the rounding, whether the weight's dtype
+    promotes the result, and the attribute that names the gate's activation."""
     return _norm(cls)
+
+
+def switched_norm_body(cls: type, with_scale: bool) -> Any:
+    """The same for a class whose `with_scale` says whether it has a weight."""
+    return _norm(cls, with_scale)
 
 
 @torch.compiler.assume_constant_result
 def rotary_body(cls: type) -> Any:
-    """Whether the tables are per pair, the pairs interleaved and the turn reversed; whose dtype the results take
-    ("promoted", "own" or "q"); and the default `unsqueeze_dim`."""
+    """Whether it reads only the tables' first halves and lets channels beyond the tables pass; whether the tables are
+    per pair, the pairs interleaved and the turn reversed; whose dtype the results take ("promoted", "own" or "q");
+    and the default `unsqueeze_dim`."""
     return _rotary(cls)
 
 

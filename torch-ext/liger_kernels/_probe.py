@@ -7,6 +7,7 @@ not offered.
 
 import dis
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType, MethodType
@@ -19,8 +20,12 @@ T = TypeVar("T")
 _SMOOTH = frozenset(
     "add sub rsub mul div neg pow square sqrt rsqrt reciprocal mean sum linalg_vector_norm _fused_rms_norm "
     "silu sigmoid gelu tanh erf _to_copy clone detach alias view _unsafe_view unsqueeze squeeze expand slice select "
-    "split split_with_sizes unbind cat stack repeat".split()
+    "split split_with_sizes unbind cat stack repeat view_as_complex view_as_real".split()
 )
+# A branch on a switch is no special case: the probe is run for the setting that the module has.
+_SWITCHES = ("with_scale",)
+# This helper of Llama 4 branches on an axis's number, to build a shape.
+_SHAPE_HELPERS = (("transformers.models.llama4.modeling_llama4", "reshape_for_broadcast"),)
 
 
 class UnknownBody(BaseException):
@@ -47,10 +52,15 @@ def _require_straight(function: Any, seen: tuple[Any, ...] = ()) -> None:
         raise UnknownBody
     if function in seen or function.__module__.split(".")[0] == "torch":
         return
+    if (function.__module__, function.__name__) in _SHAPE_HELPERS:
+        return
     named = [cell.cell_contents for cell in function.__closure__ or ()]
     for code in _codes(function.__code__):
-        for instruction in dis.get_instructions(code):
-            if "_IF_" in instruction.opname or instruction.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "TO_BOOL"]
+        for last, this in itertools.pairwise(instructions):
+            if "_IF_" in this.opname and not (last.opname == "LOAD_ATTR" and last.argval in _SWITCHES):
+                raise UnknownBody
+            if this.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
                 raise UnknownBody
         named += [function.__globals__.get(name) for name in code.co_names]
     for helper in named:
@@ -74,14 +84,16 @@ def stand_in(cls: type, **attributes: Any) -> tuple[Any, set[str]]:
     return StandIn(), read
 
 
-def run(function: Any, *arguments: Any) -> Any:
+def run(function: Any, *arguments: Any, **named: Any) -> Any:
     _require_straight(function)
     with _SmoothOnly():
-        return function(*arguments)
+        return function(*arguments, **named)
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype).requires_grad_()
+    """Not from `torch.randn`, which DeepSpeed replaces for all threads while it builds a model."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.normal(0.0, 1.0, shape, generator=generator, dtype=dtype).requires_grad_()
 
 
 def same(got: torch.Tensor, want: torch.Tensor, *inputs: torch.Tensor) -> bool:

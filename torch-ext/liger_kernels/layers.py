@@ -66,7 +66,9 @@ def _norm(module: Any, x: Tensor, gate: Tensor | None, own: tuple[Any, ...]) -> 
     if activation is None:
         return _original(module, *arguments)
     weight = module._parameters.get("weight")  # nn.Module's __getattr__ would cost a tenth of the call
-    if weight is None:
+    if offset is None:
+        weight, offset = None, 0.0
+    elif weight is None:
         weight = module.weight
     dtype = None
     if promotes and weight is not None and weight.dtype != x.dtype:
@@ -104,30 +106,32 @@ class LigerRMSNormGated(_Layer):
         return _norm(self, hidden_states, gate, ("variance_epsilon", 0.0, "llama", False, "activation"))
 
 
+_LLAMA_ROTARY = (False, False, False, False, False, "promoted", 1)
+
+
+def _rotary(body: tuple[Any, ...], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, axis: int | None) -> Any:
+    halved, partial, per_pair, interleaved, reverse, rule, default_axis = body
+    if halved:
+        cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
+    if rule == "promoted":
+        q_dtype, k_dtype = promoted(q, cos, sin), promoted(k, cos, sin)
+    else:
+        q_dtype, k_dtype = q.dtype, (k if rule == "own" else q).dtype
+    turned = cos.shape[-1] * (1 + per_pair) if partial else q.shape[-1]
+    options = (default_axis if axis is None else axis, turned, per_pair, interleaved, reverse, -1, -1)
+    return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
+
+
 class liger_rotary_pos_emb_layer(_Layer):
     """For the `rotary_pos_emb` hook: Llama's `apply_rotary_pos_emb`."""
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None) -> Any:
-        body = (False, False, False, "promoted", 1) if isinstance(self, _Layer) else rotary_body(type(self))
+        body = _LLAMA_ROTARY if isinstance(self, _Layer) else rotary_body(type(self))
         arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
         if body is None:
             return _original(self, *arguments)
-        per_pair, interleaved, reverse, rule, axis = body
-        if rule == "promoted":
-            q_dtype, k_dtype = promoted(q, cos, sin), promoted(k, cos, sin)
-        else:
-            q_dtype, k_dtype = q.dtype, (k if rule == "own" else q).dtype
-        options = (
-            axis if unsqueeze_dim is None else unsqueeze_dim,
-            q.shape[-1],
-            per_pair,
-            interleaved,
-            reverse,
-            -1,
-            -1,
-        )
         try:
-            return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
+            return _rotary(body, q, k, cos, sin, unsqueeze_dim)
         except ValueError as error:
             return _original(self, *arguments, refused=error)
 

@@ -1,0 +1,25 @@
+"""Puts the kernels into a transformers model. docs/models.md describes it."""
+
+from .instance import PatchReport, patch, unpatch
+from .liger_api import (
+    APPLY_FUNCTIONS,
+    MODEL_TYPE_TO_APPLY_LIGER_FN,
+    AutoLigerKernelForCausalLM,
+    _apply_liger_kernel,
+    _apply_liger_kernel_to_instance,
+    stop_patching_new_models,
+)
+
+globals().update(APPLY_FUNCTIONS)
+
+__all__ = [
+    "MODEL_TYPE_TO_APPLY_LIGER_FN",
+    "AutoLigerKernelForCausalLM",
+    "PatchReport",
+    "_apply_liger_kernel",
+    "_apply_liger_kernel_to_instance",
+    "patch",
+    "stop_patching_new_models",
+    "unpatch",
+]
+__all__ += list(APPLY_FUNCTIONS)

@@ -1,0 +1,97 @@
+"""Norms and gated MLPs.
+
+Each forward steps aside for a call that it was not probed with, and once another tool has given the class a new one.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._bodies import ACTIVATION_KEYS, EPS_NAMES, activation_of, mlp_body, norm_body, switched_norm_body
+from .._runtime import autocast_dtype
+from ..ops.glu import glu
+from ..ops.norm import norm
+from .swap import Forward, Left, Swap
+
+
+def _rms_norm_forward(base: Any, body: tuple[Any, ...]) -> Forward:
+    plain, (eps_name, offset, rounding, promotes, activation_name) = base.forward, body
+    n_inputs = len(inspect.signature(plain).parameters) - 1
+
+    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
+        activation = ACTIVATION_KEYS.get(getattr(self, activation_name)) if activation_name else "silu"
+        if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or base.forward is not plain:
+            return base.forward(self, *inputs, **named)
+        x, weight, dtype = inputs[0], None, None
+        if offset is not None:
+            weight = self._parameters.get("weight")  # quicker than nn.Module's __getattr__
+            if weight is None:
+                weight = self.weight
+            if promotes and weight.dtype != x.dtype:
+                dtype = torch.promote_types(weight.dtype, x.dtype)
+        options = (getattr(self, eps_name), offset or 0.0, rounding, activation, False, dtype)
+        try:
+            return norm(x, None, inputs[1] if n_inputs == 2 else None, weight, None, options)
+        except ValueError:  # shapes that only PyTorch broadcasts
+            return plain(self, *inputs)
+
+    return forward
+
+
+def _layer_norm_forward(base: Any) -> Forward:
+    plain = base.forward
+
+    def forward(self: Any, input: torch.Tensor) -> Any:
+        if base.forward is not plain or input.shape[-1:] != self.normalized_shape:
+            return base.forward(self, input)
+        widened = not input.is_cpu and input.dtype != torch.float64 and autocast_dtype(input.device) is not None
+        options = (self.eps, 0.0, "gemma", "silu", True, torch.float32 if widened else None)  # as autocast has it
+        return norm(input, None, None, self.weight, self.bias, options)
+
+    return forward
+
+
+def norm_swap(module: nn.Module) -> Swap | Left | None:
+    cls = type(module)
+    if cls.forward is nn.LayerNorm.forward:
+        one_axis = len(vars(module)["normalized_shape"]) == 1
+        return Swap("layer_norm", _layer_norm_forward) if one_axis else Left("it normalises over several axes")
+    if module._modules or not any(name in vars(module) for name in EPS_NAMES):
+        return None
+    with_scale = vars(module).get("with_scale")
+    body = norm_body(cls) if with_scale is None else switched_norm_body(cls, bool(with_scale))
+    if body is None:
+        return Left("its forward is not a known norm")
+    if body[-1] and getattr(module, body[-1]) not in ACTIVATION_KEYS:
+        return Left(f"no kernel has its gate's activation, {getattr(module, body[-1])}")
+    return Swap("rms_norm", _rms_norm_forward, (body,))
+
+
+def _mlp_forward(base: Any, body: tuple[Any, ...]) -> Forward:
+    plain, (packed, attribute, fixed) = base.forward, body
+
+    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
+        parts = self._modules
+        activation = fixed or activation_of(parts[attribute] if attribute in parts else getattr(self, attribute))
+        if named or len(inputs) != 1 or activation is None or base.forward is not plain:
+            return base.forward(self, *inputs, **named)
+        if packed:
+            return parts["down_proj"](glu(parts["gate_up_proj"](*inputs), activation=activation))
+        return parts["down_proj"](glu(parts["gate_proj"](*inputs), parts["up_proj"](*inputs), activation=activation))
+
+    return forward
+
+
+def mlp_swap(module: nn.Module) -> Swap | Left | None:
+    if "down_proj" in module._parameters:
+        return Left("its experts run in transformers' own grouped matmuls")
+    if "down_proj" not in module._modules:
+        return None
+    body = mlp_body(type(module))
+    if body is None:
+        return Left("its forward is not a known gated MLP")
+    if body[1] and activation_of(activation := getattr(module, body[1])) is None:
+        return Left(f"its activation, {type(activation).__name__}, has a hook or no kernel")
+    return Swap("glu", _mlp_forward, (body,))

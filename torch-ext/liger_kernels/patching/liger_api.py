@@ -1,0 +1,133 @@
+"""Liger's entry points, which trainers call, on top of `patch`."""
+
+import functools
+import inspect
+import logging
+import warnings
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any
+
+from torch import nn
+
+from .families import FAMILIES, Family
+from .instance import PatchReport, check_switches, patch
+
+logger = logging.getLogger(__name__)
+_OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "cross_entropy", "fused_linear_cross_entropy")
+_SWITCHES = frozenset((*_OF_PATCH, "swiglu", "geglu", "relu_squared")) - {"glu"}
+#: By model type, the arguments of `patch` for the models that are still to be built.
+_for_new_models: dict[str, dict[str, bool]] = {}
+
+
+@functools.cache
+def _watch_new_models() -> None:
+    """`post_init` is the last thing that a model's constructor calls."""
+    from transformers import PreTrainedModel
+
+    plain = PreTrainedModel.post_init
+
+    @functools.wraps(plain)
+    def post_init(self: Any) -> None:
+        plain(self)
+        if self.config.model_type in _for_new_models:
+            logger.info("%s", patch(self, **_for_new_models[self.config.model_type]))
+
+    PreTrainedModel.post_init = post_init
+
+
+def stop_patching_new_models() -> None:
+    """Ends the effect of every `apply_liger_kernel_to_<family>()` that was called without a model."""
+    _for_new_models.clear()
+
+
+def _parameter(word: str) -> Parameter:
+    if word == "**":
+        return Parameter("kwargs", Parameter.VAR_KEYWORD)
+    if word == "model":
+        return Parameter(word, Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=nn.Module | None)
+    return Parameter(word.removesuffix("=0"), Parameter.POSITIONAL_OR_KEYWORD, default="=" not in word, annotation=bool)
+
+
+def _apply_function(name: str, family: Family) -> Callable[..., PatchReport | None]:
+    signature = inspect.Signature([_parameter(word) for word in family.parameters.split()])
+    others = "kwargs" in signature.parameters  # a switch that a family lacks is off, unless `kwargs` takes it
+
+    def apply(*arguments: Any, **named: Any) -> PatchReport | None:
+        bound = signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        given = dict(bound.arguments)
+        model = given.pop("model")
+        given |= given.pop("kwargs", {})
+        if unknown := sorted(given.keys() - _SWITCHES):
+            raise TypeError(f"{apply.__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        check_switches(given)
+        gated = [given[key] for key in ("swiglu", "geglu") if key in given]
+        switches = {key: given.get(key, others) for key in _OF_PATCH} | ({"glu": all(gated)} if gated else {})
+        if model is None:
+            _watch_new_models()
+            _for_new_models.update(dict.fromkeys((name, *family.other_model_types), switches))
+            return None
+        report = patch(model, **switches)
+        logger.info("%s", report)
+        return report
+
+    apply.__name__ = apply.__qualname__ = f"apply_liger_kernel_to_{name}"
+    apply.__doc__ = f"Patches `model` and returns the report. Without one, patches each {name} model built from now on."
+    apply.__signature__ = signature  # type: ignore[attr-defined]
+    return apply
+
+
+_OF_FAMILY = {name: _apply_function(name, family) for name, family in FAMILIES.items()}
+APPLY_FUNCTIONS = {function.__name__: function for function in _OF_FAMILY.values()}
+globals().update(APPLY_FUNCTIONS)
+MODEL_TYPE_TO_APPLY_LIGER_FN = {
+    model_type: _OF_FAMILY[name] for name, family in FAMILIES.items() for model_type in family.other_model_types
+} | _OF_FAMILY
+
+
+def _apply(model_type: Any, model: nn.Module | None, named: dict[str, Any]) -> PatchReport | None:
+    """Trainers pass one set of switches for all families, so those that this family lacks are dropped."""
+    function = MODEL_TYPE_TO_APPLY_LIGER_FN.get(model_type)
+    if function is None:
+        warnings.warn(f"Model type {model_type!r} is not a listed family, so nothing is patched.", stacklevel=3)
+        return None
+    taken = inspect.signature(function).parameters
+    if unknown := sorted(named.keys() - _SWITCHES - taken.keys()):
+        warnings.warn(f"No family has the switch {unknown[0]!r}, so it has no effect.", stacklevel=3)
+    named = {key: value for key, value in named.items() if key in taken or ("kwargs" in taken and key in _SWITCHES)}
+    return function(**named) if model is None else function(model=model, **named)
+
+
+def _apply_liger_kernel(model_type: str, **kwargs: Any) -> None:
+    """Patches each model of this type that is built from now on."""
+    _apply(model_type, None, kwargs)
+
+
+def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> PatchReport | None:
+    """Patches the model with its family's defaults."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return _apply(getattr(getattr(model, "config", None), "model_type", None), model, kwargs)
+
+
+def _built(constructor: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    switches = {key: named.pop(key) for key in _SWITCHES & named.keys()}
+    check_switches(switches)
+    result = getattr(AutoModelForCausalLM, constructor)(*arguments, **named)
+    _apply_liger_kernel_to_instance(result[0] if named.get("output_loading_info") else result, **switches)
+    return result
+
+
+class AutoLigerKernelForCausalLM:
+    """`AutoModelForCausalLM`, which also takes the family's switches and patches the model that it returns."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
+        return _built("from_pretrained", (pretrained_model_name_or_path, *model_args), kwargs)
+
+    @classmethod
+    def from_config(cls, config: Any, **kwargs: Any) -> Any:
+        return _built("from_config", (config,), kwargs)

@@ -1,0 +1,223 @@
+"""The loss. A model's own forward runs on a view of the model in which the head is lazy and the loss is ours."""
+
+import dataclasses
+import inspect
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..losses.causal_lm import LigerForCausalLMLoss
+from .families import MODELING_MODULES
+from .head import PLAIN, hooks_of, linear_of, through
+from .logits import Logits
+from .swap import Forward, Left, Swap, redecorated
+
+_METRICS = ("token_accuracy", "predicted_tokens", "z_loss")
+#: Keywords of a call that only our loss knows, and those that transformers' knows too.
+_OURS = (
+    *(f"return_{name}" for name in _METRICS),
+    *("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight", "reduction"),
+    *("accum_dtype", "max_bytes", "skip_ignored"),
+)
+_SHARED = ("num_items_in_batch", "ignore_index", "shift_labels")
+_WITH_METRICS: dict[type, type] = {}
+
+
+class View:
+    """Stands in for a module as `self`, with a few attributes replaced."""
+
+    def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
+        self._viewed, self._replaced = module, replaced
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replaced[name] if name in self._replaced else getattr(self._viewed, name)
+
+
+def _say_unfused(reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"The loss is computed from all the logits, without fusing: {reason}.", stacklevel=1)
+
+
+class Call:
+    """One forward with labels. `source` is the head's input if `linear` is to be fused, and else its output."""
+
+    def __init__(self, head: nn.Module, fuse: bool, options: dict[str, Any], plain_loss: Any) -> None:
+        self.head, self.options, self.plain_loss = head, options, plain_loss
+        self.linear: Any = linear_of(head) if fuse else None
+        self.metrics: dict[str, Tensor] = {}
+        if isinstance(self.linear, str):
+            _say_unfused(self.linear)
+            self.linear = None
+
+    def lm_head(self, hidden: Tensor) -> Logits:
+        self.source = hidden if self.linear is not None else self.head(hidden)
+        self.classes = self.source.shape[-1] if self.linear is None else self.linear.out_features
+        return Logits(self)
+
+    def head_output(self) -> Tensor:
+        if self.linear is not None:
+            _say_unfused("the model's forward reads them")
+            self.source, self.linear = self.head(self.source), None
+        return self.source
+
+    def loss_function(self, logits: Any, labels: Any, vocab_size: Any, **named: Any) -> Any:
+        options = {name: named[name] for name in _SHARED if name in named} | self.options
+        if isinstance(logits, Logits) and logits.is_whole():
+            return self._loss(logits, labels, vocab_size, options)
+        return self._from_logits(logits.computed() if isinstance(logits, Logits) else logits, labels, options)
+
+    def loss_of_chosen(self, logits: Logits, labels: Tensor, ignore_index: int) -> Any:
+        """For the forwards that shift and mask by themselves, and then call `F.cross_entropy`."""
+        targets = torch.full(self.source.shape[:-1], ignore_index, device=self.source.device)
+        targets.view(-1)[logits.tokens().flatten()] = labels.to(targets)
+        return self._loss(logits, None, None, {"shift_labels": targets, "ignore_index": ignore_index} | self.options)
+
+    def _loss(self, logits: Logits, labels: Any, vocab_size: Any, options: dict[str, Any]) -> Any:
+        if self.linear is None and type(self.source) not in PLAIN and logits.is_whole():
+            return self._from_logits(logits.computed(), labels, options)
+        scale, cap = logits.scale_and_cap()
+        options, linear = {**options, "logit_scale": scale, "final_logit_softcapping": cap}, self.linear
+        if linear is None:
+            return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **options))
+
+        def fused(hidden: Tensor) -> Any:
+            if type(hidden) not in PLAIN or type(linear.weight) not in PLAIN:
+                return nn.Linear.forward(linear, hidden)
+            head = {"hidden_states": hidden, "lm_head_weight": linear.weight, "lm_head_bias": linear.bias}
+            self.fused = True
+            return self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **options))
+
+        self.fused = False
+        result = through(self.head, linear, self.source, fused)
+        if self.fused:
+            return result
+        _say_unfused("lm_head's weight or input is a tensor subclass")
+        self.source, self.linear = result, None
+        del options["logit_scale"], options["final_logit_softcapping"]
+        return self._loss(logits, labels, vocab_size, options)
+
+    def _from_logits(self, logits: Any, labels: Any, options: dict[str, Any]) -> Any:
+        if hasattr(logits, "full_tensor"):  # a DTensor: torch's `loss_parallel` works through F.cross_entropy
+            if not any(options.get(name) for name in _OURS):
+                return self.plain_loss(logits, labels, logits.shape[-1], **options)
+            logits = logits.full_tensor()
+        return self._noted(LigerForCausalLMLoss(logits, labels, None, **options))
+
+    def _noted(self, result: Any) -> Tensor:
+        if isinstance(result, Tensor):
+            return result
+        self.metrics = {name: getattr(result, name) for name in _METRICS if getattr(result, name) is not None}
+        return result.loss
+
+
+@torch.compiler.assume_constant_result
+def _define_with_metrics(cls: type) -> None:
+    """Real fields, because DDP, FSDP and accelerate rebuild an output from its fields."""
+    if cls not in _WITH_METRICS:
+        fields = [(name, Any, dataclasses.field(default=None)) for name in _METRICS]
+        name = f"Liger{cls.__name__}"
+        made = dataclasses.make_dataclass(name, fields, bases=(cls,), namespace={"__module__": __name__})
+        made.__module__ = __name__
+        _WITH_METRICS[cls] = globals()[name] = made  # where pickle looks for it
+
+
+def _finished(output: Any, call: Call, skip_logits: bool) -> Any:
+    """The stand-in never leaves the forward."""
+
+    def real(value: Any) -> Any:
+        if not isinstance(value, Logits):
+            return value
+        return None if skip_logits else value.computed()
+
+    if isinstance(output, tuple):
+        return (*map(real, output), *call.metrics.values())
+    cls, fields = type(output), {name: real(value) for name, value in output.items()}
+    if call.metrics:
+        _define_with_metrics(cls)
+        cls = _WITH_METRICS[cls]
+    return cls(**fields, **call.metrics)
+
+
+def _owner(model: Any) -> Any:
+    """The module that calls the head. Llama 4 with vision leaves that to a whole language model inside it."""
+    inner = model if "lm_head" in model._modules else model._modules.get("language_model")
+    return inner if inner is not None and "lm_head" in inner._modules else None
+
+
+def _viewed(model: Any, call: Call) -> View:
+    owner = _owner(model)
+    if owner is model:
+        return View(model, {"lm_head": call.lm_head, "loss_function": call.loss_function})
+    inner = View(owner, {"lm_head": call.lm_head})
+
+    def language_model(*inputs: Any, **named: Any) -> Any:
+        return type(owner).forward(inner, *inputs, **named)
+
+    return View(model, {"language_model": language_model, "loss_function": call.loss_function})
+
+
+def _loss_forward(base: Any, fuse: bool) -> Forward:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    plain, signature = base.forward, inspect.signature(base.forward)
+    position = list(signature.parameters).index("labels") - 1
+    source = inspect.unwrap(plain)
+
+    def on_view(_: Any, *inputs: Any, _liger_view: View, **named: Any) -> Any:
+        return source(_liger_view, *inputs, **named)
+
+    viewing = redecorated(plain, on_view)  # the decorators still get the model itself
+
+    def forward(self: Any, *inputs: Any, skip_logits: bool | None = None, **named: Any) -> Any:
+        ours = {name: named.pop(name) for name in _OURS if name in named}
+        labels = inputs[position] if len(inputs) > position else named.get("labels")
+        if labels is None and named.get("shift_labels") is None:
+            if skip_logits:
+                raise ValueError("skip_logits is True, but neither labels nor shift_labels is given")
+            return base.forward(self, *inputs, **named)
+        if labels is None and len(inputs) > position:
+            inputs = (*inputs[:position], named["shift_labels"], *inputs[position + 1 :])
+        elif labels is None:  # the forward computes a loss only if it has labels
+            named["labels"] = named["shift_labels"]
+        if skip_logits is None:
+            skip_logits = fuse and self.training
+
+        owner, plain_loss = _owner(self), self.loss_function
+        obstacle = None
+        if base.forward is not plain or owner is None:
+            obstacle = "the model's forward has been replaced"
+        elif plain_loss is not ForCausalLMLoss and plain_loss is not LigerForCausalLMLoss:
+            obstacle = "the model has a loss_function of its own"
+        elif owner is not self and (hooks_of(owner) or "forward" in owner.__dict__):
+            obstacle = "language_model has hooks, which need real logits"
+        if obstacle:
+            if fuse and skip_logits:
+                _say_unfused(obstacle)
+            return base.forward(self, *inputs, **named, **ours)
+
+        options = {name: named[name] for name in _SHARED if named.get(name) is not None} | ours
+        call = Call(owner.lm_head, fuse and skip_logits, options, plain_loss)
+        return _finished(viewing(self, *inputs, **named, _liger_view=_viewed(self, call)), call, skip_logits)
+
+    parameters = list(signature.parameters.values())
+    parameters.insert(-1, inspect.Parameter("skip_logits", inspect.Parameter.KEYWORD_ONLY, default=None))
+    forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return forward
+
+
+def loss_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
+    owner = _owner(module)
+    if owner is None:
+        return None
+    source = inspect.unwrap(type(module).forward)
+    if getattr(source, "__globals__", {}).get("__name__") not in MODELING_MODULES:
+        return Left("its forward is not that of a listed family, so its loss stays")
+    if redecorated(type(module).forward, source) is None:
+        return Left("a decorator hides its forward")
+    if not fuse:
+        return Swap("cross_entropy", _loss_forward, (False,))
+    linear = linear_of(owner.lm_head)
+    note = f"unfused while {linear}" if isinstance(linear, str) else ""
+    return Swap("fused_linear_cross_entropy", _loss_forward, (True,), note)

@@ -1,0 +1,117 @@
+"""Giving one module another forward, by moving it to a generated subclass that has its class's name.
+
+Unlike a forward set on the instance, that survives deepcopy, pickling, DataParallel and `kernelize`.
+"""
+
+import functools
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+Forward = Callable[..., Any]
+_MARK = "_liger_swap"
+# Where a module may hold its class's forward, bound: kernels uses the first, accelerate the other two.
+_SLOTS = ("forward", "_old_forward", "_original_forward")
+
+
+class Swap(NamedTuple):
+    """`build(cls, *constants)` returns the new forward. `switch` is the argument of `patch` that governs it."""
+
+    switch: str
+    build: Callable[..., Forward]
+    constants: tuple[Any, ...] = ()
+    note: str = ""
+
+
+class Left(NamedTuple):
+    reason: str
+
+
+def copied(function: Any, code: CodeType, closure: Any) -> Any:
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def redecorated(function: Any, innermost: Forward) -> Any:
+    """`function`'s decorators around another function, or None if one of them does not keep it in a closure."""
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        return innermost
+    cells, new = getattr(function, "__closure__", None) or (), redecorated(inner, innermost)
+    held = [cell != CellType() and cell.cell_contents is inner for cell in cells]
+    if new is None or not any(held):
+        return None
+    closure = tuple(CellType(new) if holds else cell for holds, cell in zip(held, cells, strict=True))
+    return copied(function, function.__code__, closure)
+
+
+def _blank(base: type, swap: Swap) -> Any:
+    return object.__new__(_subclass(base, base.forward, swap))  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _subclass(base: Any, plain: Forward, swap: Swap) -> type:
+    forward = swap.build(base, *swap.constants)
+    own = dict(vars(forward))
+    functools.update_wrapper(forward, plain)
+    vars(forward).update(own)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        return _blank, (base, swap), self.__getstate__()
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    return type(base)(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce, _MARK: swap})
+
+
+def _unswapped(cls: type) -> type:
+    """FSDP2 and parametrizations put subclasses of their own on top of ours. Those are rebuilt without it."""
+    if _MARK in vars(cls):
+        return cls.__bases__[0]
+    if not hasattr(cls, _MARK):
+        return cls
+    return type(cls)(cls.__name__, tuple(map(_unswapped, cls.__bases__)), dict(vars(cls)))  # type: ignore[misc]
+
+
+def _autocast_cell(module: nn.Module) -> Any:
+    """The closure cell in which the mixed-precision wrappers of `Accelerator.prepare` hold the class's forward."""
+    link = vars(module).get("forward") if "_original_forward" in vars(module) else None
+    forward = type(module).forward
+    while link is not None and link is not forward:
+        inner, function = getattr(link, "__wrapped__", None), getattr(link, "__func__", link)
+        if getattr(inner, "__func__", inner) is forward and isinstance(function, FunctionType):
+            return next((cell for cell in function.__closure__ or () if cell.cell_contents is inner), None)
+        link = inner
+    return None
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    """False where a forward on the instance would hide the subclass's."""
+    own = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    return own is None or getattr(own, "__func__", None) is type(module).forward or _autocast_cell(module) is not None
+
+
+def _move(module: nn.Module, cls: Any) -> None:
+    old, cell = type(module).forward, _autocast_cell(module)
+    module.__class__ = cls
+    bound = MethodType(cls.forward, module)
+    for slot in _SLOTS:
+        if getattr(vars(module).get(slot), "__func__", None) is old:
+            vars(module)[slot] = bound
+    if cell is not None:
+        wrapper = vars(module)["forward"]
+        while wrapper.__wrapped__ is not cell.cell_contents:
+            wrapper = wrapper.__wrapped__
+        cell.cell_contents = cls.forward if cell.cell_contents is old else bound
+        getattr(wrapper, "__func__", wrapper).__wrapped__ = cell.cell_contents
+
+
+def put(module: nn.Module, swap: Swap) -> None:
+    _move(module, _subclass(type(module), type(module).forward, swap))
+
+
+def take_back(module: nn.Module) -> None:
+    if hasattr(type(module), _MARK):
+        _move(module, _unswapped(type(module)))

@@ -18,8 +18,10 @@ def eager_log_probs(x, weight, target, bias=None, temperature=1.0, softcap=None)
     z = F.linear(x, weight, bias)
     z = z if z.dtype == torch.float64 else z.float()
     z = (softcap * torch.tanh(z / softcap) if softcap else z) / temperature
-    live, distribution = target != -100, torch.distributions.Categorical(logits=z)
-    return distribution.log_prob(target * live).where(live, 0), z.logsumexp(-1) * live, distribution.entropy() * live
+    live, log_p = target != -100, z.log_softmax(-1)
+    entropy = -(log_p.exp() * log_p.where(z > -torch.inf, 0)).sum(-1)
+    chosen = log_p.gather(-1, (target * live)[..., None])[..., 0]
+    return tuple(t.where(live, 0) for t in (chosen, z.logsumexp(-1), entropy))
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])

@@ -17,9 +17,9 @@ _MAX_GPU_GRID = 2**31 - 1
 class Pattern(enum.Enum):
     MAP = enum.auto()  # elements are independent
     ROWS = enum.auto()  # reduces each row, so it wants the row whole
+    HEADS = enum.auto()  # a token's heads, whole if they fit, all combined with one row of a table
     SUMS = enum.auto()  # also sums over rows, in registers, so it wants few programs
     STREAM = enum.auto()  # reduces rows that are too long for any tile
-    REREAD = enum.auto()  # the same, and then reads each row again, from the cache if it can
     COLUMNS = enum.auto()  # reduces each column of a few hundred rows
 
 
@@ -29,6 +29,7 @@ class Tiles(NamedTuple):
     programs: int  # at most this many; each loops over its share of the tiles
     warps: int = 4
     stages: int = 1  # how deep that loop's loads are pipelined
+    keep: bool = True  # whether a program keeps what all its tiles share, such as a weight, or loads it for each
 
     def grid(self, tiles: int) -> int:
         return min(tiles, self.programs)
@@ -50,37 +51,59 @@ def _snug(width: int, most: int) -> int:
     return cols
 
 
+def _floor_pow2(n: int) -> int:
+    return max(1, ceil_pow2(n + 1) // 2)
+
+
+def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, live: int) -> Tiles:
+    fit = int(chip.buffer * _UB_SHARE) // (2 * streamed + 4 * live)  # what is streamed is double-buffered
+    elements = max(_floor_pow2(fit), _MIN_COLS)
+    if pattern is Pattern.COLUMNS:
+        cols = min(whole, elements, 128)
+    else:
+        cols = whole if pattern is not Pattern.MAP and whole <= elements else _snug(width, elements)
+    return Tiles(elements // cols, cols, chip.cores)
+
+
+def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, live: int) -> Tiles:
+    """The figures are times over the bandwidth floor, in bf16 on an H200."""
+    if pattern is Pattern.MAP:  # 0.98, and within 0.02 of that from 512 to 2048 elements
+        cols = _snug(width, 1024)
+        return Tiles(1024 // cols, cols, _MAX_GPU_GRID, 4)
+    if pattern is Pattern.COLUMNS:
+        rows = min(256, ceil_pow2(2 * chip.cores))
+        return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, 8)
+    if pattern is Pattern.STREAM:  # 1.01 for a row's statistics; 1.12 without the pipeline, 1.54 with 8192 columns
+        cols = min(whole, 2048 if chip.backend != "cpu" else 16384)
+        return Tiles(1, cols, _MAX_GPU_GRID, max(1, cols // 512), 3)
+
+    cols = whole if whole <= _MAX_GPU_ROW else 4096
+    if pattern is Pattern.HEADS:
+        elements = max(cols, 4096 if live <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
+        return Tiles(elements // cols, cols, _MAX_GPU_GRID, min(max(2, elements // 1024), 16))
+    if pattern is Pattern.ROWS:
+        # 32 or more live elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
+        # warps and 1.76 with 16.
+        rows = max(1, 2048 // cols)
+        return Tiles(rows, cols, _MAX_GPU_GRID, _floor_pow2(rows * min(width, cols) // 1024), keep=False)
+    # Each multiprocessor works on 8192 elements, 32 for a thread, with the next two tiles on their way: 1.08 at
+    # width 4096, and 1.12 at best without the pipeline. Rows of 512 to 2048 do better in small programs (1.16
+    # against 1.30), and a padded row needs one more tile in flight (1.08 against 1.24 at width 5120). A row of 16384
+    # leaves no registers for a pipeline (1.21 without, 1.35 with).
+    elements = 2048 if 512 <= cols <= 2048 else max(cols, 8192)
+    resident = max(1, 8192 // elements)
+    stages = 1 if elements > 8192 else 4 if 4 * width <= 3 * cols else 3
+    stages = min(stages, 1 + chip.buffer // (resident * elements * streamed))
+    return Tiles(
+        elements // cols, cols, resident * chip.cores, min(elements // (1024 if live <= 6 else 512), 16), stages
+    )
+
+
 def plan_tiles(chip: Chip, pattern: Pattern, width: int, streamed: int, live: int) -> Tiles:
     """Tiles for rows of `width` elements.
 
     `streamed` is the bytes that the kernel loads and stores for each element, and `live` the number of fp32 values
     that it holds for each element beside them.
     """
-    whole = max(ceil_pow2(width), _MIN_COLS)
-    if chip.backend == "npu":
-        fit = int(chip.buffer * _UB_SHARE) // (2 * streamed + 4 * live)  # what is streamed is double-buffered
-        elements = max(ceil_pow2(fit + 1) // 2, _MIN_COLS)
-        if pattern is Pattern.COLUMNS:
-            cols = min(whole, elements, 128)
-        else:
-            cols = whole if pattern is not Pattern.MAP and whole <= elements else _snug(width, elements)
-        return Tiles(elements // cols, cols, chip.cores)
-    most_warps = 16 if chip.backend == "rocm" else 32  # 1024 threads
-    if pattern is Pattern.MAP:
-        cols = _snug(width, 1024)
-        return Tiles(1024 // cols, cols, _MAX_GPU_GRID, 4)
-    if pattern is Pattern.COLUMNS:
-        rows = min(256, ceil_pow2(2 * chip.cores))
-        return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, 8)
-    if pattern is Pattern.STREAM:
-        return Tiles(1, min(whole, 8192), _MAX_GPU_GRID, min(8, max(1, whole // 512)))
-    if pattern is Pattern.REREAD:
-        return Tiles(1, min(whole, 16384), _MAX_GPU_GRID, min(most_warps, max(1, whole // 512)))
-    cols = whole if whole <= _MAX_GPU_ROW else 4096
-    if pattern is Pattern.ROWS:
-        elements = max(cols, 2048)
-        return Tiles(elements // cols, cols, _MAX_GPU_GRID, min(elements // 512, 16, most_warps))
-    elements = max(cols, 4096)
-    resident = max(1, 8192 // elements)
-    stages = max(1, min(3, 1 + chip.buffer // (resident * elements * streamed)))
-    return Tiles(elements // cols, cols, resident * chip.cores, min(elements // 512, 16, most_warps), stages)
+    plan = _for_ascend if chip.backend == "npu" else _for_gpu
+    return plan(chip, pattern, width, max(ceil_pow2(width), _MIN_COLS), streamed, live)

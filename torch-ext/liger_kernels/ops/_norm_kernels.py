@@ -42,13 +42,13 @@ def _row_mean(values, WIDTH: tl.constexpr):
 def norm_forward_kernel(
     X, RESIDUAL, GATE, W, B, Y, H, STATS, n_rows, x_stride, residual_stride, gate_stride, eps, offset,
     WIDTH: tl.constexpr, CENTER: tl.constexpr, ROUND: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr, KEEP: tl.constexpr,
 ):  # fmt: skip
     """Y = norm(H) with H = X + RESIDUAL. STATS gets each row's 1 / deviation, then each row's mean if CENTER."""
     span = tl.arange(0, COLS)[None, :]
-    if WIDTH <= COLS:
+    if KEEP:
         w = _scale(W, span, offset, WIDTH)
-    for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows, live = tile_rows(tile, n_rows, ROWS)
         if WIDTH <= COLS:
             x = _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, span, live & (span < WIDTH))
@@ -82,10 +82,9 @@ def norm_forward_kernel(
             cols = start + span
             mask = live & (cols < WIDTH)
             if WIDTH <= COLS:
-                y, scale = x, w
+                y = x
             else:
                 y = _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, cols, mask)
-                scale = _scale(W, cols, offset, WIDTH)
             if RESIDUAL is not None:
                 store(H + rows * WIDTH + cols, y, mask)
             if CENTER:
@@ -93,7 +92,7 @@ def norm_forward_kernel(
             y *= rstd
             if ROUND:
                 y = rounded(y, X if H is None else H)
-            y *= scale
+            y *= w if KEEP else _scale(W, cols, offset, WIDTH)
             if B is not None:
                 y += load(B + cols, cols < WIDTH)
             if GATE is not None:
@@ -143,19 +142,21 @@ def norm_row_means_kernel(
 def norm_backward_kernel(
     X, DY, DH, GATE, W, STATS, MEANS, DX, D_GATE, PARTS, n_rows, x_stride, dy_stride, dh_stride, gate_stride, offset,
     WIDTH: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, SUM_DW: tl.constexpr, SUM_DB: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr, KEEP: tl.constexpr,
 ):  # fmt: skip
     """A program keeps to one column tile, and leaves its share of the parameters' gradients in a row of PARTS."""
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     share, shares = tl.program_id(0) // ACROSS, tl.num_programs(0) // ACROSS
     cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
-    w = _scale(W, cols, offset, WIDTH)
+    if KEEP:
+        kept = _scale(W, cols, offset, WIDTH)
     dw, db = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
     for tile in tl.range(share, tl.cdiv(n_rows, ROWS), shares, num_stages=STAGES):
         rows, live = tile_rows(tile, n_rows, ROWS)
         mask = live & (cols < WIDTH)
         x, rstd = _normalized(X, STATS, n_rows, x_stride, rows, live, cols, mask, CENTER)
         dy = load(DY + rows * dy_stride + cols, mask)
+        w = kept if KEEP else _scale(W, cols, offset, WIDTH)
         if GATE is not None:
             factor, slope = activate(load(GATE + rows * gate_stride + cols, mask), ACTIVATION)
             store(D_GATE + rows * WIDTH + cols, dy * x * w * slope, mask)

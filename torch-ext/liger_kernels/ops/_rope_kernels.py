@@ -67,9 +67,10 @@ def rope_kernel(
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     SECOND: tl.constexpr, THIRD: tl.constexpr, INTERLEAVED: tl.constexpr, PER_PAIR: tl.constexpr,
     REVERSE: tl.constexpr, BACKWARD: tl.constexpr, Q_ROWS: tl.constexpr, K_ROWS: tl.constexpr, COLS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """The first 2 * HALF of a head's SIZE channels turn. Without SIN, COS holds complex numbers."""
-    for token in range(tl.program_id(0), n_tokens, tl.num_programs(0)):
+    for token in tl.range(tl.program_id(0), n_tokens, tl.num_programs(0), num_stages=STAGES):
         batch, step = tl.cast(token // n_steps, tl.int64), tl.cast(token % n_steps, tl.int64)
         q, q_out = Q + batch * q_batch + step * q_step, Q_OUT + batch * q_out_batch + step * q_out_step
         k, k_out = K + batch * k_batch + step * k_step, K_OUT + batch * k_out_batch + step * k_out_step

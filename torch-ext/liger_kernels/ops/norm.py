@@ -84,7 +84,8 @@ def _plan_forward(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, opti
         norm_forward_kernel, x.device, tiles, tiles.grid(ceil_div(n_rows, tiles.rows)) if width else 0, copy,
         n_rows=n_rows, x_stride=x_stride, residual_stride=residual_stride, gate_stride=gate_stride,
         eps=float(eps), offset=float(offset), WIDTH=width, CENTER=center, ROUND=rounding == "llama",
-        ACTIVATION=activation, ROWS=tiles.rows, COLS=tiles.cols,
+        ACTIVATION=activation, ROWS=tiles.rows, COLS=tiles.cols, STAGES=tiles.stages,
+        KEEP=tiles.keep and width <= tiles.cols,
     )  # fmt: skip
 
 
@@ -128,7 +129,7 @@ def _plan_backward(
     shared.update(x_stride=x_stride, dy_stride=dy_stride, gate_stride=gate_stride, ROWS=tiles.rows, COLS=tiles.cols)
     main = Launch(
         norm_backward_kernel, x.device, tiles, shares * across, copy, **shared,
-        dh_stride=dh_stride, SUM_DW=bool(dw), SUM_DB=bool(db), STAGES=tiles.stages,
+        dh_stride=dh_stride, SUM_DW=bool(dw), SUM_DB=bool(db), STAGES=tiles.stages, KEEP=tiles.keep,
     )  # fmt: skip
     means = total = None
     if across > 1:

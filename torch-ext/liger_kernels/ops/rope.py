@@ -123,7 +123,7 @@ def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[La
 
     batch, steps, size = (1, *_without(q.shape, head_axis))[-3:]
     streamed = max(q.dtype.itemsize + q_dtype.itemsize, k.dtype.itemsize + k_dtype.itemsize)
-    tiles = plan_tiles(chip(q.device), Pattern.ROWS, rotary_dim, 2 * streamed, 4 + 2 * interleaved)
+    tiles = plan_tiles(chip(q.device), Pattern.HEADS, rotary_dim, 2 * streamed, 6 if interleaved or first >= 0 else 4)
     q_rows, k_rows = (min(tiles.rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
     tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // tiles.rows))
     half = rotary_dim // 2
@@ -133,6 +133,7 @@ def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[La
         Q_HEADS=q.shape[head_axis], K_HEADS=k.shape[head_axis], SIZE=size, HALF=half,
         SECOND=half if first < 0 else first, THIRD=half if first < 0 else first + second, INTERLEAVED=interleaved,
         PER_PAIR=per_pair, REVERSE=reverse, BACKWARD=backward, Q_ROWS=q_rows, K_ROWS=k_rows, COLS=tiles.cols,
+        STAGES=tiles.stages,
     )  # fmt: skip
     return launch, _dense(q.shape, transposed), _dense(k.shape, transposed)
 

@@ -71,8 +71,7 @@ def plan(logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_
     (stride, _), copy = as_matrices(logits, class_weight)
     streamed = (logits.dtype.itemsize + 4 * bool(class_weight)) * (find + backward) + logits.dtype.itemsize * backward
     live = 4 + 4 * bool(softcap) + 4 * entropy + total + argmax + 3 * find
-    pattern = Pattern.REREAD if find and backward else Pattern.STREAM
-    tiles = plan_tiles(chip(logits.device), pattern, width, streamed, live)
+    tiles = plan_tiles(chip(logits.device), Pattern.STREAM, width, streamed, live)
     return Launch(
         token_kernel, logits.device, tiles, tiles.grid(n_rows), copy,
         n_rows=n_rows, stride=stride, out_stride=out_stride or 0, scale=float(scale), softcap=float(softcap),

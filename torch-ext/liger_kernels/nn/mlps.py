@@ -1,0 +1,147 @@
+"""Gated MLPs, built from a transformers config, with the parameter names of the modules that they stand in for."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._runtime import check_choice
+from ..ops.glu import geglu, swiglu
+
+
+def _first(config: Any, *names: str) -> Any:
+    for name in names:
+        if (value := getattr(config, name, None)) is not None:
+            return value
+    raise ValueError(f"config must have {' or '.join(names)}")
+
+
+def _require_silu(config: Any) -> None:
+    check_choice(("silu", "swish"), hidden_act=_first(config, "hidden_activation", "hidden_act"))
+
+
+class _MLP(nn.Module):
+    def __init__(self, config: Any, intermediate_size: int | None) -> None:
+        super().__init__()
+        self.config, self.hidden_size = config, config.hidden_size
+        self.intermediate_size = config.intermediate_size if intermediate_size is None else intermediate_size
+        bias = getattr(config, "mlp_bias", False)
+        self.gate_proj = nn.Linear(self.hidden_size, self.intermediate_size, bias)
+        self.up_proj = nn.Linear(self.hidden_size, self.intermediate_size, bias)
+        self.down_proj = nn.Linear(self.intermediate_size, self.hidden_size, bias)
+
+
+class LigerSwiGLUMLP(_MLP):
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+
+    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+        _require_silu(config)
+        super().__init__(config, intermediate_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class LigerQwen3MoeSwiGLUMLP(LigerSwiGLUMLP):
+    pass
+
+
+class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
+    pass
+
+
+class LigerHunyuanV1SwiGLUMLP(LigerSwiGLUMLP):
+    """Shared or not, Hunyuan's MLP has the same shape."""
+
+    def __init__(self, config: Any, layer_idx: int | None = None, is_shared_mlp: bool = False) -> None:
+        super().__init__(config)
+        self.layer_idx = layer_idx
+
+
+class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
+    """`config.mlp_multipliers` scale the gate and the result."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gate_multiplier, self.down_multiplier = map(float, config.mlp_multipliers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(self.gate_proj(x) * self.gate_multiplier, self.up_proj(x))) * self.down_multiplier
+
+
+class LigerGEGLUMLP(_MLP):
+    """`down_proj(gelu(gate_proj(x), approximate="tanh") * up_proj(x))`."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
+    """With `use_double_wide_mlp`, the last layers, which share their keys and values, are twice as wide."""
+
+    def __init__(self, config: Any, layer_idx: int | None = None) -> None:
+        shared = getattr(config, "num_kv_shared_layers", 0) if getattr(config, "use_double_wide_mlp", False) else 0
+        wide = layer_idx is not None and shared > 0 and layer_idx >= config.num_hidden_layers - shared
+        _MLP.__init__(self, config, config.intermediate_size * (2 if wide else 1))
+
+
+class LigerPhi3SwiGLUMLP(nn.Module):
+    """One projection gives the gate and then the up half."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        _require_silu(config)
+        self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
+        self.gate_up_proj = nn.Linear(self.hidden_size, 2 * self.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(self.intermediate_size, self.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(self.gate_up_proj(x)))
+
+
+class LigerBlockSparseTop2MLP(nn.Module):
+    """One expert of Mixtral in transformers 4: `w1` is the gate, `w3` is up and `w2` is down."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        _require_silu(config)
+        self.hidden_dim, self.ffn_dim = config.hidden_size, config.intermediate_size
+        self.w1 = nn.Linear(self.hidden_dim, self.ffn_dim, bias=False)
+        self.w2 = nn.Linear(self.ffn_dim, self.hidden_dim, bias=False)
+        self.w3 = nn.Linear(self.hidden_dim, self.ffn_dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.w2(swiglu(self.w1(x), self.w3(x)))
+
+
+class LigerExperts(nn.Module):
+    """All of a layer's experts, uninitialised as in transformers 5: torch's matmuls for each, one SwiGLU for all."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        _require_silu(config)
+        self.num_experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
+        self.hidden_dim = config.hidden_size
+        self.intermediate_dim = _first(config, "moe_intermediate_size", "intermediate_size")
+        self.gate_up_proj = nn.Parameter(torch.empty(self.num_experts, 2 * self.intermediate_dim, self.hidden_dim))
+        self.down_proj = nn.Parameter(torch.empty(self.num_experts, self.hidden_dim, self.intermediate_dim))
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, k = hidden_states.reshape(-1, self.hidden_dim), top_k_index.shape[-1]
+        if top_k_index.numel() != len(x) * k or top_k_weights.shape != top_k_index.shape:
+            raise ValueError(f"top_k_index and top_k_weights must both have a row for each of {len(x)} tokens")
+        experts, order = top_k_index.flatten().sort(stable=True)
+        counts = torch.searchsorted(experts, torch.arange(self.num_experts + 1).to(experts)).diff().tolist()
+        if sum(counts) != len(order):
+            raise ValueError(f"top_k_index must hold experts in [0, {self.num_experts})")
+
+        def project(rows: Tensor, weights: Tensor) -> Tensor:
+            return torch.cat([F.linear(*pair) for pair in zip(rows.split(counts), weights.unbind(), strict=True)])
+
+        y = project(swiglu(project(x[order // k], self.gate_up_proj)), self.down_proj)[order.argsort()]
+        y = y.view(len(x), k, self.hidden_dim) * top_k_weights.reshape(len(x), k, 1)
+        return y.sum(1).to(x.dtype).view(hidden_states.shape)

@@ -44,6 +44,9 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    if arguments.load and not arguments.json.is_file():
+        parser.error(f"--load finds no results in {arguments.json}")
+
     if not arguments.load:
         device = default_device()
         settings = Settings(device, arguments.rounds, arguments.small or device.type == "cpu")

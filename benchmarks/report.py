@@ -1,5 +1,6 @@
 """A run's results as Markdown tables and as the README's chart."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ SUITES = {
     "accuracy": ("The fused loss's weight gradient in bf16, relative error against fp64", 1, ""),
     "decode": ("Greedy decoding, ms a token", 1e3, ""),
 }
-COLOURS = {OURS: "#d9480f", COMPILED: "#1c7ed6", LIGER: "#868e96", EAGER: "#ced4da"}
+OTHERS, LONGEST_BAR = "fastest of the other peers", 4
+COLOURS = {OURS: "#d9480f", COMPILED: "#1c7ed6", LIGER: "#868e96", OTHERS: "#ced4da"}
 
 
 def _figure(value: float | None, unit: float) -> str:
@@ -53,6 +55,15 @@ def tables(run: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _bars(times: dict[str, float]) -> dict[str, float]:
+    """Liger at its best setting, and whichever other peer is fastest."""
+    bars: dict[str, float] = {}
+    for name, time in times.items():
+        bar = LIGER if name.startswith(LIGER) else name if name in COLOURS else OTHERS
+        bars[bar] = min(time / times[OURS], bars.get(bar, math.inf))
+    return bars
+
+
 def chart(run: dict[str, Any], path: Path) -> None:
     """Each peer's time over ours, for the cases of forward + backward."""
     import matplotlib
@@ -61,20 +72,21 @@ def chart(run: dict[str, Any], path: Path) -> None:
     results = [r for r in run["results"] if r["suite"] in ("ops", "loss") and EAGER in r["us"]]
     if not results:
         raise SystemExit("--chart needs results of the ops or loss suite")
-    names = [name for name in (OURS, COMPILED, LIGER) if any(name in r["us"] for r in results)]
-    figure = Figure(figsize=(8.5, 1.2 + 0.42 * len(results)), layout="constrained")
+    cases = [_bars(result["us"]) for result in results]
+    names = [name for name in COLOURS if any(name in case for case in cases)]
+    figure = Figure(figsize=(8.5, 1.4 + 0.44 * len(cases)), layout="constrained")
     axes, height = figure.subplots(), 0.84 / len(names)
     for place, name in enumerate(names):
-        rows = [(row, r["us"][name] / r["us"][OURS]) for row, r in enumerate(results) if name in r["us"]]
+        rows = [(row, case[name]) for row, case in enumerate(cases) if name in case]
         at = [row + (place - (len(names) - 1) / 2) * height for row, _ in rows]
-        bars = axes.barh(at, [ratio for _, ratio in rows], height, label=name, color=COLOURS[name])
+        bars = axes.barh(at, [min(ratio, LONGEST_BAR) for _, ratio in rows], height, label=name, color=COLOURS[name])
         if name != OURS:
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
-    axes.set_yticks(range(len(results)), [("Fused loss " if r["suite"] == "loss" else "") + r["name"] for r in results])
-    axes.set_ylim(len(results) - 0.5, -0.5)
-    axes.set_xlabel("time over that of liger_kernels (shorter is faster)")
+            axes.bar_label(bars, [f"{ratio:.2f}" for _, ratio in rows], padding=2, fontsize=6.5)
+    axes.set_yticks(range(len(cases)), [("Fused loss " if r["suite"] == "loss" else "") + r["name"] for r in results])
+    axes.set(xlim=(0, 1.08 * LONGEST_BAR), ylim=(len(cases) - 0.5, -0.5))
+    axes.set_xlabel(f"time over that of liger_kernels; shorter is faster; bars end at {LONGEST_BAR}")
     axes.set_title(f"Forward + backward in bf16, {run['machine']['device']}", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": "liger_kernels", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

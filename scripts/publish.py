@@ -7,7 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
 from build import ROOT, digest, read_config, read_tree
 
@@ -72,6 +72,8 @@ def main() -> None:
         api.create_commit(url.repo_id, [card], commit_message="Update the card", repo_type="kernel")
     except HFValidationError as error:
         parser.error(f"--repo-id: {error}")
+    except OfflineModeIsEnabled:
+        parser.exit(1, "HF_HUB_OFFLINE is set, so nothing can be published.\n")
     except HfHubHTTPError as error:
         parser.exit(1, f"The Hub refused the upload to {args.repo_id}. Is `hf auth login` done?\n{error}\n")
     print(f"Published {len(files)} files to {url}/tree/{branch}")

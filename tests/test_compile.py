@@ -47,6 +47,9 @@ X = (2, 0, 40)
 OPS = {
     "rms_norm": (lk.rms_norm, tensors(X, (40,))),
     "add_rms_norm": (lk.add_rms_norm, tensors(X, X, (40,))),
+    "one_tensor_twice": (lambda x: lk.add_rms_norm(x, x), tensors(X)),
+    "head_norm": (lambda x: lk.rms_norm(x.transpose(1, 2)), tensors((2, 0, 3, 40))),
+    "column_norm": (lambda x: lk.rms_norm(x.transpose(1, 2)), tensors((2, 40, 0))),
     "gated_rms_norm": (lk.gated_rms_norm, tensors(X, X)),
     "layer_norm": (lk.layer_norm, tensors(X, (40,), (40,))),
     "swiglu": (lk.swiglu, tensors(X, X)),

@@ -91,9 +91,10 @@ def test_fp64_takes_the_formula(options):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-def test_soft_cap_in_16_bits(device, dtype):
+@pytest.mark.parametrize("softcap", [30.0, 1e9])
+def test_soft_cap_in_16_bits(device, softcap, dtype):
     logits = (20 * randn(4, 90, device=device, grad=False)).to(dtype).requires_grad_()
-    compare_plain(logits, labels(4, 90, device), softcap=30.0)
+    compare_plain(logits, labels(4, 90, device), softcap=softcap)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -127,6 +128,15 @@ def test_minus_infinity(device, tiling):
 
 def test_logits_far_from_zero(device):
     compare_plain((randn(3, 50, device=device, grad=False) + 1e4).requires_grad_(), labels(3, 50, device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_row_masked_with_the_least_number(device, dtype):
+    logits = torch.full(
+        (2, 50), torch.finfo(dtype).min, dtype=dtype, device="cpu" if dtype == torch.float64 else device
+    )
+    inputs = logits.requires_grad_(), labels(2, 50, logits.device)
+    check(lk.liger_cross_entropy, F.cross_entropy, *inputs, kernels=dtype != torch.float64)
 
 
 def test_nan_is_not_hidden(device):
@@ -234,8 +244,10 @@ def test_grad_scaler_with_many_tokens(device):
     assert (got[32:] - exact[32:]).norm() < 0.01 * exact[32:].norm()
 
 
-@pytest.mark.parametrize("chunks", [1, 4, 64])
-def test_fp32_sums_keep_the_weight_s_gradient_within_twice_eager_s_error(device, chunks):
+@pytest.mark.parametrize(("chunks", "kernels"), [(1, True), (4, True), (64, True), (64, False)])
+def test_fp32_sums_keep_the_weight_s_gradient_within_twice_eager_s_error(device, monkeypatch, chunks, kernels):
+    if not kernels:
+        monkeypatch.setattr("liger_kernels.ops.linear_stats.route", lambda *tensors: lk._runtime.FORMULA)
     x, weight, _ = head(device, BF16, n=128, vocabulary=64)
     ours = {"accum_dtype": torch.float32, "max_bytes": 128 // chunks * 64 * 2}
     target = torch.randint(64, (128,), device=device)

@@ -123,8 +123,19 @@ def test_causal_lm_loss_options_and_errors(device):
     loss = partial(lk.LigerForCausalLMLoss, None, None, shift_labels=target, hidden_states=x, lm_head_weight=weight)
     got = loss(100, final_logit_softcapping=2.0, logit_scale=0.5, label_smoothing=0.1, hidden_size=16)
     torch.testing.assert_close(got, eager(0.5 * x @ weight.T, target, softcap=2.0, label_smoothing=0.1))
-    for name, value in (("shift_labels", target[:3]), ("lm_head_weight", None)):
-        with pytest.raises(ValueError, match=name):
-            loss(100, **{name: value})
+    bias = torch.randn(100, device=device)
+    torch.testing.assert_close(loss(100, bias=bias), eager(F.linear(x, weight, bias), target))
+    bad = [
+        ("shift_labels", {"shift_labels": target[:3]}),
+        ("shift_labels", {"shift_labels": target[:6].view(3, 2), "hidden_states": x[:6].view(2, 3, -1)}),
+        ("hidden_states and lm_head_weight", {"lm_head_weight": None}),
+        ("logit_scale", {"logit_scale": torch.tensor(2.0)}),
+        ("chunk_mem_const", {"chunk_mem_const": -1}),
+        ("reduction", {"reduction": "none", "num_items_in_batch": 3}),
+        ("num_items_in_batch", {"num_items_in_batch": torch.ones(2)}),
+    ]
+    for name, arguments in bad:
+        with pytest.raises((TypeError, ValueError), match=f"^{name}"):
+            loss(100, **arguments)
     with pytest.raises(ValueError, match=r"^vocab_size"):
         loss(99)

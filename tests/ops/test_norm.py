@@ -113,6 +113,13 @@ def test_strides(device, tiling, layout):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 3, 2, 1), (2, 1, 0, 3)])
+def test_the_result_keeps_the_input_s_order_in_memory(device, order):
+    x = randn(2, 3, 4, 8, device=device).permute(order)
+    (y,) = check(plain, llama, x, randn(x.shape[-1], device=device))
+    assert y.stride() == x.stride()
+
+
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_partly_frozen(device, frozen):
     check(plain, llama, randn(4, 40, device=device, grad=frozen != 0), randn(40, device=device, grad=frozen != 1))
@@ -163,6 +170,7 @@ def test_fp64_takes_the_formula():
         ("eps", lambda x: lk.rms_norm(x, eps=-1.0)),
         ("eps", lambda x: lk.rms_norm(x, eps=None)),
         ("offset", lambda x: lk.rms_norm(x, offset=1.0)),
+        ("offset", lambda x: lk.rms_norm(x, x[0], offset=x[0, 0])),
         ("rounding", lambda x: lk.rms_norm(x, rounding="none")),
         ("activation", lambda x: lk.gated_rms_norm(x, x, activation="relu")),
         ("dtype", lambda x: lk.rms_norm(x, dtype=torch.int32)),

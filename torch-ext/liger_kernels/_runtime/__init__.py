@@ -1,12 +1,12 @@
 """Device facts, the tile planner and the launcher: the only place that names a backend."""
 
 from .device import Chip, autocast_dtype, chip, default_device, device_guard, may_wait, planned, reset
-from .dispatch import AUTOGRAD, DIRECT, FORMULA, first_order_only, opaque, route
+from .dispatch import AUTOGRAD, DIRECT, FORMULA, apply, first_order_only, opaque, route
 from .language import jit, tl
 from .launch import Launch
 from .matmul import add_product
 from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
-from .specs import Spec, check_choice, check_floats, check_shape, row_stride, spec
+from .specs import Spec, check_choice, check_floats, check_number, check_shape, row_stride, spec
 
 __all__ = [
     "AUTOGRAD",
@@ -18,11 +18,13 @@ __all__ = [
     "Spec",
     "Tiles",
     "add_product",
+    "apply",
     "autocast_dtype",
     "ceil_div",
     "ceil_pow2",
     "check_choice",
     "check_floats",
+    "check_number",
     "check_shape",
     "chip",
     "default_device",

@@ -36,6 +36,19 @@ def route(first: Any, *others: Any) -> int:
     return AUTOGRAD if differentiable and torch.is_grad_enabled() else DIRECT
 
 
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`. torch.compile refuses a tensor that is passed twice, so there a repeat becomes a view."""
+    if not is_compiling():
+        return function.apply(*arguments)
+    distinct: list[Any] = []
+    for value in arguments:
+        for earlier in distinct:
+            if isinstance(value, torch.Tensor) and isinstance(earlier, torch.Tensor) and value is earlier:
+                value = value.view_as(value)
+        distinct.append(value)
+    return function.apply(*distinct)
+
+
 def first_order_only(name: str) -> None:
     """For a backward: under create_graph=True its result would pass for a constant, and give a wrong derivative."""
     if not is_compiling() and torch.is_grad_enabled():

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .device import chip, device_guard
+from .device import chip, device_guard, require_somewhere_to_run
 from .language import INTERPRETED, triton
 from .plan import Tiles
 
@@ -44,6 +44,8 @@ class Launch:
                 launch(self.programs, 1, 1, stream, *fixed, *pointers, *self.arguments)
                 return
         if self.programs:
+            if self.device.type == "cpu":
+                require_somewhere_to_run()
             with device_guard(self.device):
                 compiled = self.kernel[(self.programs,)](*tensors, *self.arguments, **self.options)
             if _SHORT_CUT and self.device.type == "cuda" and not torch.version.hip:

@@ -3,6 +3,7 @@
 Checks and plans are functions of specs, so they run once for a layout and cost a dictionary lookup afterwards.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -61,3 +62,11 @@ def check_choice(choices: Collection[Any], **options: Any) -> None:
     for name, value in options.items():
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, closed: bool = True) -> None:
+    """A tensor will not do: a number is fixed in a cached plan, where it gets neither updates nor a gradient."""
+    if not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (low <= value <= high and -math.inf < value < math.inf) or (value == low and not closed):
+        raise ValueError(f"{name} must be finite and in {'[' if closed else '('}{low}, {high}], not {value}")

@@ -1,13 +1,12 @@
 """Checking what a loss is given, and putting it in the form that the ops take."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait
-from ..ops.linear_stats import Head
+from ..ops.linear_stats import MAX_BYTES, Head
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _MAX_VOCABULARY = 2**24  # an argmax travels as an fp32 number
@@ -15,15 +14,10 @@ _MAX_VOCABULARY = 2**24  # an argmax travels as an fp32 number
 _WORTH_SKIPPING = 1 / 64
 
 
-def check_number(name: str, value: Any, low: float, high: float = math.inf, *, closed: bool = True) -> None:
-    if (
-        not isinstance(value, (int, float))
-        or not (low <= value <= high)
-        or value == math.inf
-        or (value == low and not closed)
-    ):
-        bounds = f"from {low} to {high}" if high < math.inf else f"{'at least' if closed else 'above'} {low}"
-        raise ValueError(f"{name} must be a finite number, {bounds}, not {value!r}")
+def _refuse_sharded(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if type(tensor).__name__ == "DTensor":
+            raise TypeError(f"{name} is a DTensor, and a loss needs whole tensors: pass {name}.full_tensor()")
 
 
 def check_class_weight(name: str, weight: Any, like: Tensor, vocabulary: int) -> None:
@@ -42,6 +36,7 @@ def checked_labels(
     """
     if not isinstance(target, Tensor) or target.dtype not in _LABEL_DTYPES:
         raise TypeError(f"target must be a tensor of integers, not {getattr(target, 'dtype', type(target).__name__)}")
+    _refuse_sharded(input=like, target=target)
     check_shape(like.shape[:-1], target=target)
     if target.device != like.device:
         raise ValueError(f"target is on {target.device}, but input is on {like.device}")
@@ -79,6 +74,7 @@ def checked_head(
     if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
         got = None if weight is None else tuple(weight.shape)
         raise ValueError(f"weight must have shape (vocabulary, {input.shape[-1]}), not {got}")
+    _refuse_sharded(weight=weight, bias=bias)
     check_shape(weight.shape[:1], bias=bias)
     check_class_weight("ce_weight", class_weight, input, weight.shape[0])
     check_choice((None, torch.float32, weight.dtype), accum_dtype=accum_dtype)
@@ -90,3 +86,11 @@ def checked_head(
     labels, kept = checked_labels(target, input, weight.shape[0], ignore_index, skip_ignored)
     hidden = input.reshape(labels.shape[0], input.shape[-1]).to(dtype or input.dtype)
     return Head(hidden, weight, bias, labels, kept, class_weight)
+
+
+def working_bytes(head: Head, max_bytes: int, chunk_mem_const: int | None) -> int:
+    if chunk_mem_const is None:
+        return max_bytes
+    if type(chunk_mem_const) is not int or chunk_mem_const < 1 or max_bytes != MAX_BYTES:
+        raise ValueError(f"chunk_mem_const must be a positive int, given without max_bytes, not {chunk_mem_const!r}")
+    return chunk_mem_const * head.hidden.numel() * head.hidden.dtype.itemsize

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime import check_shape
 from ..ops.linear_stats import MAX_BYTES
-from ._inputs import checked_head
+from ._inputs import checked_head, working_bytes
 from .cross_entropy import Recipe, head_loss, logits_loss
 
 
@@ -34,10 +34,12 @@ def LigerForCausalLMLoss(
     if source is None or (hidden_states is None) != (lm_head_weight is None):
         raise ValueError("hidden_states and lm_head_weight must be given together, or else logits")
     if shift_labels is None:
-        if labels is None:
-            raise ValueError("labels or shift_labels must be given")
+        if labels is None or labels.is_floating_point():
+            raise TypeError("labels must be a tensor of integers, unless shift_labels is given")
         check_shape(source.shape[:-1], labels=labels)
-        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+        shift_labels = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
+    elif shift_labels.dim() > 1 and source.dim() > 2:  # either may come flattened
+        check_shape(source.shape[:-1], shift_labels=shift_labels)
     classes = source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0]
     if vocab_size is not None and vocab_size != classes:
         raise ValueError(f"vocab_size is {vocab_size}, but there are {classes} logits for each token")
@@ -45,20 +47,25 @@ def LigerForCausalLMLoss(
     if target.shape[0] != flat.shape[0]:
         raise ValueError(f"shift_labels must have shape {tuple(source.shape[:-1])}, not {tuple(shift_labels.shape)}")
 
-    options = {"softcap": kwargs.get("final_logit_softcapping")}
+    options: dict[str, Any] = {"softcap": kwargs.get("final_logit_softcapping")}
     options.update({name: kwargs[name] for name in Recipe._fields if kwargs.get(name) is not None})
     if num_items_in_batch is not None:
-        options["reduction"] = "sum"
+        if options.setdefault("reduction", "sum") != "sum":
+            raise ValueError(f"reduction must be 'sum' with num_items_in_batch, not {options['reduction']!r}")
     if isinstance(num_items_in_batch, Tensor):
+        if num_items_in_batch.numel() != 1:
+            raise ValueError(f"num_items_in_batch must be one number, not shape {tuple(num_items_in_batch.shape)}")
         num_items_in_batch = num_items_in_batch.to(source.device).reshape(())
-    recipe, class_weight = Recipe(**options), kwargs.get("ce_weight")  # type: ignore[arg-type]
+    recipe, class_weight = Recipe(**options), kwargs.get("ce_weight")
 
     if lm_head_weight is not None:
         accum_dtype, max_bytes = kwargs.get("accum_dtype"), kwargs.get("max_bytes", MAX_BYTES)
+        bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
         head = checked_head(
-            flat, lm_head_weight, target, lm_head_bias, class_weight, ignore_index,
+            flat, lm_head_weight, target, bias, class_weight, ignore_index,
             kwargs.get("skip_ignored", True), accum_dtype, max_bytes,
         )  # fmt: skip
+        max_bytes = working_bytes(head, max_bytes, kwargs.get("chunk_mem_const"))
         return head_loss(recipe, head, target.shape, accum_dtype, max_bytes, num_items_in_batch)
     dtype = torch.promote_types(flat.dtype, torch.float32)
     return logits_loss(recipe, flat, target, class_weight, ignore_index, dtype, num_items_in_batch)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import check_choice, check_floats
+from .._runtime import check_choice, check_floats, check_number
 from ..ops.linear_stats import MAX_BYTES, Head, linear_stats, linear_total, weighted
 from ..ops.token_stats import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, Options, token_stats, zeros
-from ._inputs import check_class_weight, check_number, checked_head, checked_labels
+from ._inputs import check_class_weight, checked_head, checked_labels, working_bytes
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Recipe(NamedTuple):
     def checked(self) -> Options:
         check_number("lse_square_scale", self.lse_square_scale, 0)
         check_number("label_smoothing", self.label_smoothing, 0, 1)
+        check_number("logit_scale", self.logit_scale)
         check_choice(("mean", "sum", "none"), reduction=self.reduction)
         if self.softcap is not None:
             check_number("softcap", self.softcap, 0, closed=False)
@@ -195,14 +196,8 @@ def liger_fused_linear_cross_entropy(
     torch.compile and in a CUDA graph it never does. `use_token_scaling` weighs a token by its label's probability.
     """
     head = checked_head(input, weight, target, bias, ce_weight, ignore_index, skip_ignored, accum_dtype, max_bytes)
-    if chunk_mem_const is not None:
-        if type(chunk_mem_const) is not int or chunk_mem_const < 1 or max_bytes != MAX_BYTES:
-            raise ValueError(
-                f"chunk_mem_const must be a positive int, given without max_bytes, not {chunk_mem_const!r}"
-            )
-        max_bytes = chunk_mem_const * head.hidden.numel() * head.hidden.dtype.itemsize
     recipe = Recipe(
         lse_square_scale, label_smoothing, reduction, softcap,
         return_z_loss, return_token_accuracy, return_predicted_tokens, use_token_scaling,
     )  # fmt: skip
-    return head_loss(recipe, head, target.shape, accum_dtype, max_bytes)
+    return head_loss(recipe, head, target.shape, accum_dtype, working_bytes(head, max_bytes, chunk_mem_const))

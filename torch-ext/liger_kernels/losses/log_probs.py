@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime import check_number
 from ..ops.linear_stats import MAX_BYTES, linear_stats
 from ..ops.token_stats import ARGMAX, ENTROPY, LOG_PROB, LSE
-from ._inputs import check_number, checked_head
+from ._inputs import checked_head
 
 
 class LogProbs(NamedTuple):

@@ -33,6 +33,14 @@ def empty_like(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tenso
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def laid_out_like(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """y with its axes in x's order in memory, as torch's own ops give it. A caller's next `view` may rely on that."""
+    if x.is_contiguous():
+        return y
+    like = torch.empty_like(x, dtype=y.dtype)
+    return y if like.stride() == y.stride() else like.copy_(y)
+
+
 @jit
 def tile_rows(tile, n_rows, ROWS: tl.constexpr):
     """A tile's row numbers, in 64 bits, and which of them exist, both as columns."""

@@ -27,7 +27,7 @@ def _store(POINTER, start, values, LIVE: tl.constexpr, COLS: tl.constexpr):
 
 
 @jit
-def _shaped(x, X, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
+def _shaped(x, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
     """z from a logit, and dz / dx."""
     slope = 1.0
     if SCALED:
@@ -35,7 +35,7 @@ def _shaped(x, X, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
     if CAPPED:
         u = x * (1.0 / softcap)
         tanh = 2.0 * tl.sigmoid(2.0 * u) - 1.0
-        if X.dtype.element_ty == tl.float32:  # that cancels near 0, where a Padé approximant is good to an ulp
+        if CAPPED == 2:  # that cancels near 0, where a Padé approximant is good to an ulp
             u2 = u * u
             near = u * (945.0 + u2 * (105.0 + u2)) / (945.0 + u2 * (420.0 + 15.0 * u2))
             tanh = tl.where(u2 < 0.8, near, tanh)
@@ -50,7 +50,7 @@ def _gather(
     LIVE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top)."""
-    z, _ = _shaped(_load(X, start, LIVE, COLS), X, scale, softcap, SCALED, CAPPED)
+    z, _ = _shaped(_load(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
     if TOTAL:
         totals += z if WEIGHT is None else z * _load(WEIGHT, start, LIVE, COLS)
     lanes = tl.arange(0, COLS).to(tl.float32)  # Ascend compares floats on its vector unit, and integers one by one
@@ -72,7 +72,7 @@ def _differentiate(
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr,
     LIVE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    z, slope = _shaped(_load(X, start, LIVE, COLS), X, scale, softcap, SCALED, CAPPED)
+    z, slope = _shaped(_load(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
     log_p = z - top - log_sum
     if ENTROPY:
         dz = tl.exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
@@ -97,8 +97,9 @@ def token_kernel(
         x, stats, label = LOGITS + row * stride, STATS + row * 8, tl.load(LABELS + row)
         if label >= 0:
             if FIND:
-                target, _ = _shaped(tl.load(x + label).to(tl.float32), x, scale, softcap, SCALED, CAPPED)
-                top, best = tl.full((), -3e38, tl.float32), tl.full((), 0.0, tl.float32)  # finite: -inf - top is -inf
+                target, _ = _shaped(tl.load(x + label).to(tl.float32), scale, softcap, SCALED, CAPPED)
+                # The least finite number, so that -inf - top is -inf and not NaN.
+                top, best = tl.full((), -3.4028234663852886e38, tl.float32), tl.full((), 0.0, tl.float32)
                 sums = tl.zeros((COLS,), tl.float32)
                 moments, totals = sums, sums
                 for start in tl.range(0, FULL, COLS, num_stages=STAGES):
@@ -116,7 +117,7 @@ def token_kernel(
                 log_prob, lse = target - top - log_sum, top + log_sum
                 tl.store(stats, log_prob)
                 tl.store(stats + 1, lse)
-                tl.store(stats + 2, lse * lse)
+                tl.store(stats + 2, tl.minimum(lse * lse, 1e38))  # finite, since it is often multiplied by 0
                 if ENTROPY:
                     entropy = log_sum - tl.sum(moments, 0) / mass
                     tl.store(stats + 3, entropy)
@@ -135,7 +136,7 @@ def token_kernel(
                 factor = tl.exp(log_prob) if BY_PROB else 1.0
                 by_label, by_total = factor * tl.load(upstream), factor * tl.load(upstream + 4)
                 by_entropy = factor * tl.load(upstream + 3)
-                by_p = factor * (tl.load(upstream + 1) + 2.0 * (top + log_sum) * tl.load(upstream + 2)) - by_label
+                by_p = factor * (tl.load(upstream + 1) + 2.0 * tl.load(upstream + 2) * (top + log_sum)) - by_label
                 if ENTROPY:
                     by_p -= by_entropy * entropy
                 # From the row's end, which is the part most likely to be in the cache still.

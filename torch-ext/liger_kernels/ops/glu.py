@@ -12,6 +12,7 @@ from .._runtime import (
     Launch,
     Pattern,
     Spec,
+    apply,
     ceil_div,
     check_choice,
     check_floats,
@@ -26,7 +27,7 @@ from .._runtime import (
     spec,
     tl,
 )
-from ._tiles import ACTIVATIONS, activate, as_matrices, empty_like, load, rounded, store, tile_rows
+from ._tiles import ACTIVATIONS, activate, as_matrices, empty_like, laid_out_like, load, rounded, store, tile_rows
 
 
 def formula(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
@@ -134,7 +135,9 @@ def _glu(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tens
     if way == FORMULA:
         _check(gate, up, activation, packed)
         return formula(gate, up, activation, packed)
-    return (_GLU.apply if way == AUTOGRAD else _forward)(gate, up, activation, packed)
+    if way == AUTOGRAD:
+        return apply(_GLU, gate, up, activation, packed)
+    return _forward(gate, up, activation, packed)
 
 
 def glu(gate: Tensor, up: Tensor | None = None, *, activation: str) -> Tensor:
@@ -159,4 +162,4 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") 
 
 def quick_gelu(x: Tensor) -> Tensor:
     """`x * sigmoid(1.702 * x)`, which torch has no single op for."""
-    return _glu(x, None, "quick_gelu", False)
+    return laid_out_like(x, _glu(x, None, "quick_gelu", False))

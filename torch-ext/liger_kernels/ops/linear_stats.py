@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
-from .._runtime import AUTOGRAD, FORMULA, add_product, ceil_div, first_order_only, opaque, route, spec
+from .._runtime import AUTOGRAD, FORMULA, add_product, apply, ceil_div, first_order_only, opaque, route, spec
 from . import token_stats
 from .scale import scale_in_place
 from .token_stats import LOG_PROB, OPTIONS_SCHEMA, Maybe, Options
@@ -41,15 +41,19 @@ def _chunk_length(n_tokens: int, token_bytes: int, max_bytes: int) -> int:
     return max(1, ceil_div(ceil_div(n_tokens, chunks), step) * step)
 
 
-def _formula(head: Head, max_bytes: int, options: Options) -> Tensor:
+def _formula(head: Head, accum_dtype: torch.dtype | None, max_bytes: int, options: Options) -> Tensor:
     hidden, weight, bias, labels, kept, class_weight = head
     if kept is not None:
-        stats = _formula(head._replace(hidden=hidden[kept], labels=labels[kept], kept=None), max_bytes, options)
+        stats = _formula(
+            head._replace(hidden=hidden[kept], labels=labels[kept], kept=None), accum_dtype, max_bytes, options
+        )
         return stats.new_zeros((len(hidden), stats.shape[1])).index_copy(0, kept, stats)
-    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    weight = weight.to(torch.promote_types(weight.dtype, accum_dtype or weight.dtype))  # autograd sums in this dtype
+    bias = None if bias is None else bias.to(torch.promote_types(bias.dtype, torch.float32))
 
     def chunk(hidden: Tensor, labels: Tensor) -> Tensor:
-        return token_stats.formula(F.linear(hidden, weight, bias), labels, class_weight, options)
+        logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+        return token_stats.formula(logits, labels, class_weight, options)
 
     length = _chunk_length(len(hidden), 8 * 4 * len(weight), max_bytes)  # PyTorch holds about eight fp32 copies
     pieces = zip(hidden.split(length), labels.split(length), strict=True)
@@ -189,9 +193,9 @@ def linear_stats(head: Head, accum_dtype: torch.dtype | None, max_bytes: int, op
     """(tokens, COLUMNS), differentiable for any upstream gradient."""
     way = route(head.hidden, head.weight, head.bias, head.class_weight)
     if way == FORMULA:
-        return _formula(head, max_bytes, options)
+        return _formula(head, accum_dtype, max_bytes, options)
     if way == AUTOGRAD:
-        return _Stats.apply(*head, (accum_dtype, max_bytes, *options))
+        return apply(_Stats, *head, (accum_dtype, max_bytes, *options))
     return _run(*head, None, _NOTHING, False, accum_dtype, max_bytes, *options)[0]
 
 
@@ -201,6 +205,6 @@ def linear_total(
     """`weighted(stats, coefficients, by_prob).sum()`, and the statistics without a gradient."""
     # In fp16 the gradients would underflow before a loss scale reached them, so they wait for the backward.
     if route(head.hidden, head.weight, head.bias, head.class_weight) == AUTOGRAD and head.hidden.dtype != torch.float16:
-        return _Total.apply(*head, coefficients, (by_prob, accum_dtype, max_bytes, *options))
+        return apply(_Total, *head, coefficients, (by_prob, accum_dtype, max_bytes, *options))
     stats = linear_stats(head, accum_dtype, max_bytes, options)
     return weighted(stats, coefficients, by_prob).sum(), stats.detach()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._runtime import (
     AUTOGRAD,
@@ -12,9 +13,11 @@ from .._runtime import (
     Launch,
     Pattern,
     Spec,
+    apply,
     ceil_div,
     check_choice,
     check_floats,
+    check_number,
     check_shape,
     chip,
     first_order_only,
@@ -26,7 +29,7 @@ from .._runtime import (
 )
 from .._runtime.specs import FLOATS
 from ._norm_kernels import norm_backward_kernel, norm_forward_kernel, norm_row_means_kernel, sum_parts_kernel
-from ._tiles import ACTIVATIONS, as_matrices, empty_like
+from ._tiles import ACTIVATIONS, as_matrices, empty_like, laid_out_like
 
 #: eps, offset, rounding, activation, center, dtype
 Options = tuple[float, float, str, str, bool, torch.dtype | None]
@@ -60,8 +63,8 @@ def _check(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, options: Op
     check_choice(("llama", "gemma"), rounding=rounding)
     check_choice(ACTIVATIONS, activation=activation)
     check_choice((None, *FLOATS), dtype=dtype)
-    if not isinstance(eps, (int, float)) or not eps >= 0:
-        raise ValueError(f"eps must be a number, at least 0, not {eps!r}")
+    check_number("eps", eps, 0)
+    check_number("offset", offset)
     if offset and weight is None:
         raise ValueError("offset is added to weight, which is None")
 
@@ -188,16 +191,26 @@ class _Norm(torch.autograd.Function):
         return dx, None if dh is None else dx, d_gate, dw, db, None
 
 
-def norm(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
-    way = route(x, weight, bias, residual, gate)
-    if way == FORMULA or options[5] is torch.float64:
-        _check(x, residual, gate, weight, bias, options)
-        y, h = formula(x, residual, gate, weight, bias, options)
-    elif way == AUTOGRAD:
-        return _Norm.apply(x, residual, gate, weight, bias, options)
-    else:
-        y, h, _ = _forward(x, residual, gate, weight, bias, False, *options)
+def _run(way: int, x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
+    if way == AUTOGRAD:
+        return apply(_Norm, x, residual, gate, weight, bias, options)
+    y, h, _ = _forward(x, residual, gate, weight, bias, False, *options)
     return y if residual is None else (y, h)
+
+
+def norm(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
+    """What every norm calls. It returns the sum too if there is a residual."""
+    way = FORMULA if options[5] is torch.float64 else route(x, weight, bias, residual, gate)
+    if way == FORMULA or is_compiling():
+        _check(x, residual, gate, weight, bias, options)
+    if way == FORMULA:
+        y, h = formula(x, residual, gate, weight, bias, options)
+        return y if residual is None else (y, h)
+    if residual is None and not x.is_contiguous():
+        if gate is None and x.dim() > 2 and (swapped := x.transpose(-3, -2)).is_contiguous():  # attention's heads
+            return _run(way, swapped, None, None, weight, bias, options).transpose(-3, -2)
+        return laid_out_like(x, _run(way, x, None, gate, weight, bias, options))
+    return _run(way, x, residual, gate, weight, bias, options)
 
 
 def rms_norm(

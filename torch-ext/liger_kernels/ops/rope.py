@@ -13,6 +13,7 @@ from .._runtime import (
     Launch,
     Pattern,
     Spec,
+    apply,
     ceil_pow2,
     check_floats,
     check_shape,
@@ -188,7 +189,7 @@ def rotate(
     strides = q.stride()
     transposed = bool(strides[-3] < strides[-2])
     if way == AUTOGRAD:
-        return _Rope.apply(q, k, cos, sin, (q_dtype, k_dtype, transposed, False, *options))
+        return apply(_Rope, q, k, cos, sin, (q_dtype, k_dtype, transposed, False, *options))
     return _launch(q, k, cos, sin, q_dtype, k_dtype, transposed, False, *options)
 
 
@@ -255,6 +256,8 @@ def liger_multimodal_rotary_pos_emb(
     `mrope_section` says how many pairs follow each of the three.
     """
     _require_tensors(q=q, k=k, cos=cos, sin=sin)
+    if not isinstance(mrope_section, (list, tuple)):
+        raise TypeError(f"mrope_section must be a list of three counts, not {mrope_section!r}")
     if len(mrope_section) != 3 or min(mrope_section) < 0 or 2 * sum(mrope_section) != cos.shape[-1]:
         raise ValueError(f"mrope_section must be three counts that add up to half of cos's width, not {mrope_section}")
     options = (unsqueeze_dim, cos.shape[-1], False, False, False, mrope_section[0], mrope_section[1])

@@ -15,6 +15,7 @@ from .._runtime import (
     Launch,
     Pattern,
     Spec,
+    apply,
     chip,
     first_order_only,
     opaque,
@@ -48,7 +49,7 @@ def formula(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Option
         z = softcap * torch.tanh(z / softcap)
     log_p, lse = z.log_softmax(-1), z.logsumexp(-1)
     columns = [torch.zeros_like(lse)] * COLUMNS
-    columns[:3] = log_p.gather(1, labels.clamp(min=0).long()[:, None])[:, 0], lse, lse.square()
+    columns[:3] = log_p.gather(1, labels.clamp(min=0).long()[:, None])[:, 0], lse, lse.clamp(-1e19, 1e19).square()
     if entropy:
         columns[ENTROPY] = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
     if total:
@@ -69,13 +70,15 @@ def plan(logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_
     scale, softcap, entropy, total, argmax = options
     (n_rows, width), backward = logits.shape, out_stride is not None
     (stride, _), copy = as_matrices(logits, class_weight)
+    # The quick tanh (1) is off by 1e-7 of the cap, far below a 16-bit logit's rounding. Else the exact one (2) serves.
+    capped = 0 if not softcap else 1 if logits.dtype.itemsize == 2 and softcap <= 256 else 2
     streamed = (logits.dtype.itemsize + 4 * bool(class_weight)) * (find + backward) + logits.dtype.itemsize * backward
     live = 4 + 4 * bool(softcap) + 4 * entropy + total + argmax + 3 * find
     tiles = plan_tiles(chip(logits.device), Pattern.STREAM, width, streamed, live)
     return Launch(
         token_kernel, logits.device, tiles, tiles.grid(n_rows), copy,
         n_rows=n_rows, stride=stride, out_stride=out_stride or 0, scale=float(scale), softcap=float(softcap),
-        WIDTH=width, FIND=find, SCALED=scale != 1, CAPPED=bool(softcap), ENTROPY=entropy, TOTAL=total, ARGMAX=argmax,
+        WIDTH=width, FIND=find, SCALED=scale != 1, CAPPED=capped, ENTROPY=entropy, TOTAL=total, ARGMAX=argmax,
         BY_PROB=by_prob, COLS=tiles.cols, STAGES=tiles.stages,
     )  # fmt: skip
 
@@ -125,5 +128,5 @@ def token_stats(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Op
     if way == FORMULA:
         return formula(logits, labels, class_weight, options)
     if way == AUTOGRAD:
-        return _TokenStats.apply(logits, labels, class_weight, options)
+        return apply(_TokenStats, logits, labels, class_weight, options)
     return _forward(logits, labels, class_weight, *options)

@@ -83,16 +83,6 @@ def _require_triton(device: torch.device) -> None:
         raise ImportError(f"liger_kernels needs Triton to run its kernels on {device.type}: pip install triton")
 
 
-def require_somewhere_to_run() -> None:
-    """For a launch on CPU tensors: it needs the interpreter, or a driver that compiles for the target."""
-    try:
-        INTERPRETED or triton.runtime.driver.active.get_current_target()
-    except RuntimeError as error:
-        raise RuntimeError(
-            "LIGER_KERNELS_TARGET sends CPU tensors to the kernels: also set TRITON_INTERPRET=1"
-        ) from error
-
-
 @planned
 def chip(device: torch.device) -> Chip:
     """The chip to plan for when tensors are on `device`."""

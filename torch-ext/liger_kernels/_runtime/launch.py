@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .device import chip, device_guard, require_somewhere_to_run
+from .device import chip, device_guard
 from .language import INTERPRETED, triton
 from .plan import Tiles
 
@@ -44,12 +44,18 @@ class Launch:
                 launch(self.programs, 1, 1, stream, *fixed, *pointers, *self.arguments)
                 return
         if self.programs:
-            if self.device.type == "cpu":
-                require_somewhere_to_run()
+            self._through_triton(tensors)
+
+    def _through_triton(self, tensors: Sequence[Any]) -> None:
+        try:
             with device_guard(self.device):
                 compiled = self.kernel[(self.programs,)](*tensors, *self.arguments, **self.options)
-            if _SHORT_CUT and self.device.type == "cuda" and not torch.version.hip:
-                self._remember(compiled, tensors)
+        except RuntimeError as error:
+            if self.device.type == "cpu" and "active drivers" in str(error):
+                raise RuntimeError("with LIGER_KERNELS_TARGET, CPU tensors also need TRITON_INTERPRET=1") from error
+            raise
+        if _SHORT_CUT and self.device.type == "cuda" and not torch.version.hip:
+            self._remember(compiled, tensors)
 
     def _remember(self, compiled: Any, tensors: Sequence[Any]) -> None:
         run, hooks = compiled.run, getattr(triton.knobs.runtime.launch_enter_hook, "calls", None)

@@ -68,7 +68,6 @@ FAMILIES = {
     "smolvlm": Family(_TOWERS),
 }
 
+_PACKAGES = {family.package or name for name, family in FAMILIES.items()}
 #: The modules whose forwards are tested with the fused loss.
-MODELING_MODULES = frozenset(
-    "transformers.models.{0}.modeling_{0}".format(family.package or name) for name, family in FAMILIES.items()
-)
+MODELING_MODULES = frozenset(f"transformers.models.{package}.modeling_{package}" for package in _PACKAGES)

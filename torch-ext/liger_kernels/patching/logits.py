@@ -80,12 +80,6 @@ class Logits:
     def __truediv__(self, divisor: Any) -> Any:
         return self._scaled(operator.truediv, divisor)
 
-    def __add__(self, other: Any) -> Any:
-        return self.computed() + other
-
-    def __sub__(self, other: Any) -> Any:
-        return self.computed() - other
-
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, Tensor):
             chooses_tokens = index.dtype == torch.bool and index.dim() < len(self.shape)
@@ -128,6 +122,14 @@ class Logits:
             return args[0].call.loss_of_chosen(*args, kwargs.get("ignore_index", -100))
         args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def _on_computed(name: str) -> Any:
+    return lambda self, *others: getattr(self.computed(), name)(*others)
+
+
+for _name in "add radd sub rsub rtruediv pow neg matmul lt le gt ge len".split():  # operators bypass __getattr__
+    setattr(Logits, f"__{_name}__", _on_computed(f"__{_name}__"))
 
 
 def _is_mean_over_labels(logits: Any, labels: Any, reduction: str = "mean", ignore_index: int = 0, **rest: Any) -> bool:

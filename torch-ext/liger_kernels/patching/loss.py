@@ -152,7 +152,7 @@ def _viewed(model: Any, call: Call) -> View:
         return View(model, {"lm_head": call.lm_head, "loss_function": call.loss_function})
     inner = View(owner, {"lm_head": call.lm_head})
 
-    def language_model(*inputs: Any, **named: Any) -> Any:
+    def language_model(*inputs: Any, shift_labels: Any = None, **named: Any) -> Any:  # the loss is the outer model's
         return type(owner).forward(inner, *inputs, **named)
 
     return View(model, {"language_model": language_model, "loss_function": call.loss_function})
@@ -191,10 +191,10 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
         elif plain_loss is not ForCausalLMLoss and plain_loss is not LigerForCausalLMLoss:
             obstacle = "the model has a loss_function of its own"
         elif owner is not self and (hooks_of(owner) or "forward" in owner.__dict__):
-            obstacle = "language_model has hooks, which need real logits"
+            obstacle = "language_model has a hook"
         if obstacle:
-            if fuse and skip_logits:
-                _say_unfused(obstacle)
+            if ours or (fuse and skip_logits):
+                _say_unfused(f"{obstacle}, which may ignore {', '.join(ours)}" if ours else obstacle)
             return base.forward(self, *inputs, **named, **ours)
 
         options = {name: named[name] for name in _SHARED if named.get(name) is not None} | ours

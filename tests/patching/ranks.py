@@ -1,0 +1,202 @@
+"""A program for one rank: `python -m tests.patching.ranks STORE RANK WORLD DEVICE LAYOUT...`.
+
+Each layout shards a patched model and must give the loss and gradients of a plain one on the whole batch.
+"""
+
+import copy
+import functools
+import os
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import parallel as tp
+
+import liger_kernels
+
+from ..oracle import recording
+from .models import assert_same_gradients, batch, build, step
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def gradients_of(model):
+    return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+
+
+class Case:
+    def __init__(self, device, **changes):
+        torch.manual_seed(0)
+        self.device, self.world = device, dist.get_world_size()
+        self.mesh = init_device_mesh(device, (self.world,))
+        self.plain, self.inputs = build("qwen3", device, num_key_value_heads=2, **changes), batch(device=device)
+        self.inputs["num_items_in_batch"] = 8
+        self.model = copy.deepcopy(self.plain)
+        self.want, self.want_gradients = step(self.plain, self.inputs)
+        liger_kernels.patch(self.model)
+
+    def share(self):
+        """This rank's rows, scaled so that the mean over the ranks is the whole batch's loss."""
+        rows = {k: v.chunk(self.world)[dist.get_rank()] for k, v in self.inputs.items() if torch.is_tensor(v)}
+        return self.inputs | rows | {"num_items_in_batch": 8 / self.world}
+
+    def check(self, wrapped, inputs=None, unfused=None, backward=torch.Tensor.backward, gradients=None):
+        with recording() as launches, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            output = wrapped(**inputs or self.share(), return_token_accuracy=True)
+            loss = whole(output.loss).detach().clone()
+            backward(output.loss)
+        said = [str(each.message) for each in caught if "without fusing" in str(each.message)]
+        assert (unfused in said[0]) if unfused else not said, said
+        assert output.logits is None and output.token_accuracy is not None
+        assert {"rope_kernel", "_glu_kernel", "norm_forward_kernel"} <= set(launches), launches
+        dist.all_reduce(loss)
+        torch.testing.assert_close(loss / self.world, self.want.loss.detach())
+        assert_same_gradients(gradients() if gradients else gradients_of(self.model), self.want_gradients)
+
+
+def ddp(device):
+    case = Case(device)
+    case.check(torch.nn.parallel.DistributedDataParallel(case.model, find_unused_parameters=True))
+
+
+def _fsdp2(device, units, patch_last=False, **changes):
+    case = Case(device, **changes)
+    model = case.model
+    if patch_last:
+        liger_kernels.unpatch(model)
+    for unit in (*model.model.layers, *units(model), model):
+        fully_shard(unit, mesh=case.mesh)
+    if patch_last:
+        liger_kernels.patch(model)
+    case.check(model)
+    assert isinstance(model.lm_head.weight, DTensor)
+    liger_kernels.unpatch(model)
+    with recording() as launches:
+        torch.testing.assert_close(model(**case.inputs).logits, case.want.logits)
+    assert not launches
+
+
+def fsdp2(device):
+    _fsdp2(device, lambda model: [])
+
+
+def fsdp2_head_alone(device):
+    _fsdp2(device, lambda model: [model.lm_head])
+
+
+def fsdp2_then_patch(device):
+    _fsdp2(device, lambda model: [model.lm_head, model.model.norm], patch_last=True)
+
+
+def fsdp2_tied_group(device):
+    _fsdp2(device, lambda model: [[model.model.embed_tokens, model.lm_head]], tie_word_embeddings=True)
+
+
+def tensor_parallel(device):
+    case = Case(device)
+    plan = {f"model.layers.*.self_attn.{name}_proj": tp.ColwiseParallel() for name in "qkv"}
+    plan |= {f"model.layers.*.mlp.{name}_proj": tp.ColwiseParallel() for name in ("gate", "up")}
+    plan |= {f"model.layers.*.{name}_proj": tp.RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
+    tp.parallelize_module(case.model, case.mesh, plan | {"lm_head": tp.ColwiseParallel(output_layouts=Replicate())})
+
+    def gradients():
+        found = gradients_of(case.model)
+        for name in found:
+            if "q_norm" in name or "k_norm" in name:  # each rank has seen only its own heads
+                dist.all_reduce(found[name])
+        return found
+
+    case.check(case.model, case.inputs, "a hook on lm_head", gradients=gradients)
+
+
+def dtensor_activations(device):
+    """A norm on a sequence-sharded DTensor, and an MLP whose middle stays a DTensor."""
+    case = Case(device)
+    x = torch.randn(2, 4, 32, device=device, requires_grad=True)
+    layer, plain = case.model.model.layers[0], case.plain.model.layers[0]
+    plan = {f"mlp.{name}_proj": tp.ColwiseParallel(use_local_output=False) for name in ("gate", "up")}
+    plan |= {"mlp.down_proj": tp.RowwiseParallel(use_local_output=False), "input_layernorm": tp.SequenceParallel()}
+    tp.parallelize_module(layer, case.mesh, plan)
+    sharded = distribute_tensor(x.detach(), case.mesh, [Shard(1)]).requires_grad_()
+    normed = layer.input_layernorm(sharded)
+    assert normed.placements == (Shard(1),)
+    got, want = layer.mlp(normed).full_tensor(), plain.mlp(plain.input_layernorm(x))
+    torch.testing.assert_close(got, want)
+    got, want = (
+        torch.autograd.grad(y.square().sum(), (source, each.input_layernorm.weight, *each.mlp.parameters()))
+        for y, source, each in ((got, sharded, layer), (want, x, plain))
+    )
+    assert_same_gradients(dict(enumerate(map(whole, got))), dict(enumerate(want)))
+
+
+def _fsdp1(device, head_alone):
+    case = Case(device)
+    units = {*case.model.model.layers, *([case.model.lm_head] if head_alone else [])}
+    policy = functools.partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
+    place = torch.device(device, 0) if device != "cpu" else torch.device("cpu")
+    wrapped = FullyShardedDataParallel(case.model, auto_wrap_policy=policy, use_orig_params=True, device_id=place)
+
+    def gradients():
+        with FullyShardedDataParallel.summon_full_params(wrapped, with_grads=True):
+            return {name.replace("_fsdp_wrapped_module.", ""): p.grad.clone() for name, p in wrapped.named_parameters()}
+
+    case.check(wrapped, gradients=gradients)
+
+
+def fsdp1(device):
+    _fsdp1(device, False)
+
+
+def fsdp1_head_alone(device):
+    _fsdp1(device, True)
+
+
+def zero3(device):
+    import deepspeed
+    from deepspeed.utils import safe_get_full_grad
+
+    case = Case(device)
+    config = {
+        "train_micro_batch_size_per_gpu": 2 // case.world,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,  # or parameters this small would never be released
+            "stage3_max_reuse_distance": 0,
+            "reduce_bucket_size": 10_000,
+        },
+    }
+    optimizer = torch.optim.SGD(case.model.parameters(), lr=0.0)
+    engine = deepspeed.initialize(model=case.model, optimizer=optimizer, config=config)[0]
+    for _ in range(2):  # the second step follows the order of modules that the first recorded
+        assert case.model.lm_head.weight.numel() == 0
+        case.check(
+            engine,
+            backward=engine.backward,
+            gradients=lambda: {name: safe_get_full_grad(p) for name, p in case.model.named_parameters()},
+        )
+        engine.step()
+
+
+if __name__ == "__main__":
+    store, rank, world, device, *layouts = sys.argv[1:]
+    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_RANK="0" if device == "cuda" else rank)
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    backend = "gloo" if device == "cpu" else "nccl"
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=int(rank), world_size=int(world))
+    for layout in layouts:
+        globals()[layout](device)
+        print("passed:", layout, flush=True)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,175 @@
+"""Each family against its plain model."""
+
+import copy
+import inspect
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import liger_kernels
+from liger_kernels import patching
+from liger_kernels.patching.families import FAMILIES
+
+from .models import MODELS, VISION_MODELS, assert_same_step, batch, build, config_of, pair
+
+# The ends of the names of the classes that may be left. Everything else that the walk finds must be swapped.
+MAY_STAY = (
+    *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4Attention", "DeepseekV4MLP", "FalconH1MLP"),
+    *("Gemma4TextAttention", "Gemma4VisionAttention", "NemotronLayerNorm1P", "NemotronMLP"),
+)
+FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "_glu_kernel"}
+FORWARD_KERNELS |= {"rope": "rope_kernel"}
+
+
+@pytest.mark.filterwarnings("error:The loss is computed from all the logits")
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_every_gradient(device, launches, name):
+    plain, inputs = build(name, device), batch(name, device)
+    ours = copy.deepcopy(plain)
+    report = liger_kernels.patch(ours)
+    assert not [each for each in report.left if not report.classes[each].endswith(MAY_STAY)], str(report)
+    assert report.swapped[""] == "fused_linear_cross_entropy"
+
+    ran, idle, starts = Counter(), set(), {}
+    for path, switch in report.swapped.items():
+        if switch in FORWARD_KERNELS:
+
+            def after(module, *_, path=path, switch=switch):
+                ran[switch] += 1
+                if FORWARD_KERNELS[switch] not in launches[starts[module] :]:
+                    idle.add(path)
+
+            ours.get_submodule(path).register_forward_pre_hook(lambda module, _: starts.update({module: len(launches)}))
+            ours.get_submodule(path).register_forward_hook(after)
+
+    output = assert_same_step(ours, plain, inputs)
+    assert output.logits is None
+    assert not idle and set(ran) == set(report.swapped.values()) & set(FORWARD_KERNELS)
+    assert [kernel for kernel in launches if "token" in kernel]
+    if name in VISION_MODELS:
+        assert any(p.grad.any() for n, p in ours.named_parameters() if "vis" in n and p.grad is not None)
+
+
+def test_every_family_has_a_model():
+    assert set(FAMILIES) <= {*MODELS, *(name.removesuffix("_text") for name in MODELS)}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "paligemma", "qwen3_vl", "llama4", "granite"])
+def test_shift_labels_and_num_items_in_batch(device, name):
+    """Also where transformers 5.5 ignores them."""
+    (plain, ours), inputs = pair(name, device), batch(name, device)
+    targets = torch.randint_like(inputs.pop("labels"), 3, 60)
+    logits = plain(**inputs).logits
+    want = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / 7
+    with torch.no_grad():
+        got = ours(**inputs, shift_labels=targets, num_items_in_batch=torch.tensor(7))
+    torch.testing.assert_close(got.loss, want)
+    assert got.logits is None
+
+
+@pytest.mark.parametrize("name", ["gemma2", "granite", "gemma3", "llama4", "mllama", "mixtral"])
+def test_evaluation_gives_the_plain_logits(device, name):
+    (plain, ours), inputs = pair(name, device), batch(name, device)
+    with torch.no_grad():
+        got, want = ours.eval()(**inputs), plain.eval()(**inputs)
+    assert type(got) is type(want) and got.keys() == want.keys()
+    torch.testing.assert_close((got.loss, got.logits), (want.loss, want.logits), rtol=1e-4, atol=1e-4)
+
+
+def test_a_rotation_that_reorders_channels_is_left(device, launches):
+    plain = build("deepseek_v3", device, rope_interleave=True)
+    ours = copy.deepcopy(plain)
+    assert "not apply_rotary_pos_emb_interleave" in str(liger_kernels.patch(ours))
+    assert_same_step(ours, plain, batch(device=device))
+    assert "rope_kernel" not in launches
+
+
+def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
+    config = transformers.AutoConfig.for_model(
+        "cohere", vocab_size=64, hidden_size=32, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2
+    )
+    config.pad_token_id = 0
+    plain = transformers.AutoModelForCausalLM.from_config(config).to(device)
+    ours = copy.deepcopy(plain)
+    with pytest.warns(UserWarning, match="'cohere' is not a listed family"):
+        patching._apply_liger_kernel_to_instance(ours)
+    assert type(ours) is type(plain)
+    report = liger_kernels.patch(ours)
+    assert "not that of a listed family" in report.left[""] and "model.norm" in report.left
+    assert assert_same_step(ours, plain, batch(device=device)).logits is not None
+    assert {"rope_kernel", "_glu_kernel"} <= set(launches)
+
+
+@pytest.mark.parametrize(
+    ("family", "signature"),
+    [
+        ("llama", "rope=1 cross_entropy=0 fused_linear_cross_entropy=1 rms_norm=1 swiglu=1 model"),
+        ("granite", "rope=1 cross_entropy=1 fused_linear_cross_entropy=0 rms_norm=1 swiglu=1 model"),
+        ("gemma3", "rope=1 cross_entropy=0 fused_linear_cross_entropy=1 layer_norm=1 rms_norm=1 geglu=1 model"),
+        ("llama4", "rope=1 cross_entropy=0 fused_linear_cross_entropy=1 rms_norm=1 swiglu=1 model layer_norm=1"),
+        ("llava", "cross_entropy=0 fused_linear_cross_entropy=1 model kwargs"),
+    ],
+)
+def test_signatures_are_ligers(family, signature):
+    parameters = inspect.signature(getattr(patching, f"apply_liger_kernel_to_{family}")).parameters.values()
+    assert [
+        f"{p.name}={p.default:d}" if isinstance(p.default, bool) else p.name for p in parameters
+    ] == signature.split()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2_5_vl", "gemma3", "llama4"])
+def test_applying_before_the_model_is_built(device, launches, tmp_path, name):
+    plain = build(name, device)
+    plain.save_pretrained(tmp_path)
+    patching.MODEL_TYPE_TO_APPLY_LIGER_FN[name]()
+    ours = type(plain).from_pretrained(tmp_path, experts_implementation="eager").to(device).train()
+    assert assert_same_step(ours, plain, batch(name, device)).logits is None
+    assert {"norm_forward_kernel", "rope_kernel", "_glu_kernel"} <= set(launches)
+
+    launches.clear()
+    other = build("mistral", device)
+    patching.stop_patching_new_models()
+    for model, inputs in (
+        (plain, batch(name, device)),
+        (build(name, device), batch(name, device)),
+        (other, batch(device=device)),
+    ):
+        assert model(**inputs).logits is not None
+    assert not launches
+
+
+def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path):
+    plain, inputs = build("qwen3", device), batch(device=device)
+    plain.save_pretrained(tmp_path)
+    ours = patching.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, rope=False, geglu=True).to(device).train()
+    assert assert_same_step(ours, plain, inputs).logits is None
+    assert "_glu_kernel" in launches and "rope_kernel" not in launches
+    assert patching.AutoLigerKernelForCausalLM.from_config(config_of("qwen3")).to(device)(**inputs).logits is None
+    assert build("qwen3", device)(**inputs).logits is not None
+
+
+@pytest.mark.parametrize("switch", ["rope", "rms_norm", "layer_norm", "geglu", "fused_linear_cross_entropy"])
+def test_each_switch_takes_effect(switch):
+    off = dict.fromkeys(("rope", "rms_norm", "layer_norm", "geglu", "fused_linear_cross_entropy"), False)
+    report = patching.apply_liger_kernel_to_gemma3(**off | {switch: True}, model=build("gemma3"))
+    assert set(report.swapped.values()) == {switch.replace("geglu", "glu")}
+    assert len({reason for reason in report.left.values() if reason.endswith("is off")}) == 4
+
+
+def test_bad_arguments():
+    model = build("llama")
+    with pytest.raises(ValueError, match="cross_entropy and fused_linear_cross_entropy"):
+        patching.apply_liger_kernel_to_llama(cross_entropy=True)
+    with pytest.raises(TypeError, match=r"^swiglu must be True or False"):
+        patching.apply_liger_kernel_to_llama(swiglu="no", model=model)
+    with pytest.raises(TypeError, match=r"^rope must be True or False"):
+        patching.apply_liger_kernel_to_llama(model)
+    with pytest.raises(TypeError, match="'ropes'"):
+        patching.apply_liger_kernel_to_llava(ropes=True)
+    with pytest.raises(TypeError, match=r"^model must be"):
+        liger_kernels.patch("llama")
+    with pytest.warns(UserWarning, match="'ropes'"):
+        patching._apply_liger_kernel_to_instance(model, ropes=False)

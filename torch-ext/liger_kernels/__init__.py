@@ -1,12 +1,20 @@
 """Triton kernels for training and running language models, with one source for Ascend NPUs and GPUs."""
 
-from . import layers, patching
+from . import layers, nn, patching
 from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import CrossEntropyOutput, liger_cross_entropy, liger_fused_linear_cross_entropy
 from .losses.log_probs import LogProbs, linear_log_probs
-from .nn import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
+from .nn import (
+    LigerCrossEntropyLoss,
+    LigerFusedLinearCrossEntropyLoss,
+    LigerGEGLUMLP,
+    LigerLayerNorm,
+    LigerRMSNorm,
+    LigerSiLUMulFunction,
+    LigerSwiGLUMLP,
+)
 from .ops.glu import geglu, glu, swiglu
 from .ops.norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from .ops.rope import (
@@ -24,6 +32,11 @@ __all__ = [
     "LigerCrossEntropyLoss",
     "LigerForCausalLMLoss",
     "LigerFusedLinearCrossEntropyLoss",
+    "LigerGEGLUMLP",
+    "LigerLayerNorm",
+    "LigerRMSNorm",
+    "LigerSiLUMulFunction",
+    "LigerSwiGLUMLP",
     "LogProbs",
     "add_rms_norm",
     "gated_rms_norm",
@@ -38,6 +51,7 @@ __all__ = [
     "liger_multimodal_rotary_pos_emb",
     "liger_rotary_pos_emb",
     "linear_log_probs",
+    "nn",
     "patch",
     "patching",
     "register_layers",

@@ -1,0 +1,83 @@
+"""Makes the modules that `_names` lists. A module fetches a name from liger_kernels when it is first asked for."""
+
+import importlib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from ._names import ABSENT, OFFERED, STAND_INS
+
+ROOT = "liger_kernel."
+#: path, patterns, and the module that has the names (None for stand-ins)
+ROWS: list[tuple[str, str, str | None]] = [
+    *((ROOT + path, patterns, source) for source, table in OFFERED.items() for path, patterns in table.items()),
+    *((ROOT + path, names, None) for path, names in STAND_INS.items()),
+]
+PATHS = {path.rsplit(".", depth)[0] for path, _, _ in ROWS for depth in range(path.count("."))}
+
+
+def _matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+def _not_offered(name: str) -> str:
+    return f"{name} is not offered by liger_kernels, which stands in for Liger-Kernel here"
+
+
+def _stand_in(path: str, name: str) -> type:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(f"{_not_offered(name)}. Turn off the trainer's Liger option for this loss.")
+
+    return type(name, (), {"__new__": refuse, "__module__": path})
+
+
+class Module(ModuleType):
+    """Has the names of its own row, or as a package those of the modules directly in it."""
+
+    def _rows(self) -> list[tuple[str, str, str | None]]:
+        return [row for row in ROWS if self.__name__ in (row[0], row[0].rpartition(".")[0])]
+
+    def __getattr__(self, name: str) -> Any:
+        if f"{self.__name__}.{name}" in PATHS:
+            return importlib.import_module(f"{self.__name__}.{name}")
+        if name == "__all__":
+            return [offered for offered in self._offered() if not offered.startswith("_")]
+        for path, patterns, source in self._rows():
+            if _matches(name, patterns):
+                if path != self.__name__:
+                    value = getattr(importlib.import_module(path), name, None)
+                else:
+                    value = getattr(importlib.import_module(source), name, None) if source else _stand_in(path, name)
+                if value is not None:
+                    setattr(self, name, value)
+                    return value
+        raise AttributeError(_not_offered(f"{self.__name__}.{name}"))
+
+    def _offered(self) -> list[str]:
+        names: set[str] = set()
+        for _, patterns, source in self._rows():
+            candidates = dir(importlib.import_module(source)) if source else patterns.split()
+            names.update(name for name in candidates if _matches(name, patterns))
+        return sorted(names)
+
+    def __dir__(self) -> Iterable[str]:
+        return {*vars(self), *self._offered()}
+
+
+class Importer:
+    """Every module is a package, so that `from module import absent` ends here too, and gets the reason."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in PATHS or (name.startswith(ROOT) and _matches(name.rpartition(".")[2], ABSENT)):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        if spec.name not in PATHS:
+            raise ImportError(_not_offered(spec.name), name=spec.name)
+        return Module(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass

@@ -1,0 +1,65 @@
+"""compat's paths import in every way, what is absent says so, and the trainers' version checks pass."""
+
+import importlib
+import importlib.util
+import pickle
+import sys
+from importlib.metadata import version
+
+import liger_kernel
+import pytest
+from packaging.requirements import Requirement
+
+assert "torch" not in sys.modules, "a probe for the package should cost nothing"
+assert version("liger-kernel") == version("liger_kernel") == liger_kernel.__version__
+for wanted in (">=0.3.0", ">=0.6.3", ">=0.8.2", "==0.8.7"):
+    assert version("liger-kernel") in Requirement(f"liger-kernel{wanted}").specifier
+
+from liger_kernel import _names, ops, transformers, utils  # noqa: E402
+
+from liger_kernels import nn, patching  # noqa: E402
+
+reached = set()
+for source, table in _names.OFFERED.items():
+    for path, patterns in table.items():
+        assert importlib.util.find_spec(f"liger_kernel.{path}")
+        module = importlib.import_module(f"liger_kernel.{path}")
+        names = {*module.__all__, *(name for name in patterns.split() if "*" not in name)}
+        for name in names:
+            assert getattr(module, name) is getattr(importlib.import_module(source), name), (path, name)
+        reached |= names
+assert reached >= {*nn.__all__, *(name for name in dir(patching) if "liger_kernel" in name)}, "a name has no path"
+
+assert ops.LigerFusedLinearScaledCrossEntropyFunction is nn.LigerFusedLinearScaledCrossEntropyFunction
+assert transformers._apply_liger_kernel_to_instance is patching._apply_liger_kernel_to_instance
+assert transformers.model.loss_utils.LigerForCausalLMLoss is nn.LigerForCausalLMLoss
+everything = {}
+exec("from liger_kernel.transformers import *", everything)
+assert {"LigerRMSNorm", "apply_liger_kernel_to_llama"} <= everything.keys() & set(dir(transformers))
+assert pickle.loads(b"cliger_kernel.transformers.rms_norm\nLigerRMSNorm\n.") is nn.LigerRMSNorm
+
+for path, name in _names.STAND_INS.items():
+    loss = getattr(importlib.import_module("liger_kernel.chunked_loss"), name)
+    assert loss is getattr(importlib.import_module(f"liger_kernel.{path}"), name)
+    with pytest.raises(NotImplementedError, match=f"{name} is not offered"):
+        loss(beta=0.1)
+for statement in (
+    "from liger_kernel.transformers import LigerMHC",
+    "from liger_kernel.transformers import apply_liger_kernel_to_nothing",
+    "from liger_kernel.transformers.mhc import LigerMHC",
+    "from liger_kernel.transformers.functional import liger_attn_res",
+    "from liger_kernel import set_backend",
+    "import liger_kernel.megatron",
+):
+    with pytest.raises(ImportError, match="is not offered"):
+        exec(statement)
+assert not hasattr(transformers, "apply_liger_kernel_to_nothing")
+assert importlib.util.find_spec("liger_kernel.nothing") is None
+
+import torch  # noqa: E402
+
+kind = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"
+assert (utils.infer_device(), utils.is_npu_available()) == (kind, kind == "npu")
+assert utils.infer_comm_backend() == torch.distributed.Backend.default_device_backend_map[kind]
+assert utils.transformers_version_dispatch("5.0", min, max, (1, 2), (3, 4)) == 4
+assert utils.transformers_version_dispatch("99.0", min, max, (1, 2), (3, 4)) == 1

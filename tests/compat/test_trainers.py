@@ -1,0 +1,28 @@
+"""Real trainers, each in a process of its own. The programs hold the assertions."""
+
+import pytest
+
+from .harness import packages, run
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_trainer_of_transformers(site, tmp_path):
+    run("with_trainer.py", tmp_path, site)
+
+
+def test_trl_through_use_liger_kernel(site, tmp_path):
+    run("with_trl_liger.py", tmp_path, site, *packages("trl-1.12", "datasets"))
+
+
+def test_trl_through_use_kernels(tmp_path):
+    run("with_trl_kernels.py", tmp_path, *packages("trl-1.20", "datasets"))
+
+
+@pytest.mark.parametrize("trainer", ["llamafactory", "veomni", "verl"])
+def test_the_liger_hook_of(trainer, site, tmp_path):
+    run(f"with_{trainer}.py", tmp_path, site, *packages("trainers"))
+
+
+def test_the_liger_hook_of_swift(site, tmp_path):
+    run("with_swift.py", tmp_path, site, *packages("ms-swift", "trainers"))

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import liger_kernels
 
-DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 ARCHITECTURE = {
     "vocab_size": 49152,

@@ -63,3 +63,9 @@ assert (utils.infer_device(), utils.is_npu_available()) == (kind, kind == "npu")
 assert utils.infer_comm_backend() == torch.distributed.Backend.default_device_backend_map[kind]
 assert utils.transformers_version_dispatch("5.0", min, max, (1, 2), (3, 4)) == 4
 assert utils.transformers_version_dispatch("99.0", min, max, (1, 2), (3, 4)) == 1
+assert utils.is_peft_available() == importlib.import_module("transformers.utils").is_peft_available()
+if kind == "cpu":
+    with pytest.raises(RuntimeError, match="no accelerator"):
+        utils.get_total_gpu_memory()
+else:
+    assert 1 <= utils.get_total_gpu_memory() < 1024

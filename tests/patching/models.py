@@ -72,20 +72,63 @@ TEXT_MODELS = {
 # The text model's settings, the tower's, the whole model's, and the number of tokens that the image becomes.
 VISION_MODELS = {
     "gemma3": ({}, VIT, {"mm_tokens_per_image": 4}, 4),
-    "gemma4": (GEMMA4, VIT | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 4}, {}, 4),
+    "gemma4": (
+        GEMMA4,
+        VIT | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 4},
+        {},
+        4,
+    ),
     "glm4v": (HALF, GRID | {"image_size": 8}, {}, 4),
     "glm4v_moe": (HALF | SHARED_MOE, GRID | {"image_size": 8}, {}, 4),
-    "internvl": ({"model_type": "qwen2"}, VIT | {"image_size": [8, 8], "patch_size": [4, 4], "use_qk_norm": True}, {}, 1),
-    "llama4": (LLAMA4, VIT | {"intermediate_size": 64, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}, {}, 1),
+    "internvl": (
+        {"model_type": "qwen2"},
+        VIT | {"image_size": [8, 8], "patch_size": [4, 4], "use_qk_norm": True},
+        {},
+        1,
+    ),
+    "llama4": (
+        LLAMA4,
+        VIT | {"intermediate_size": 64, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+        {},
+        1,
+    ),
     "llava": ({"model_type": "llama"}, VIT | {"model_type": "clip_vision_model"}, {"vision_feature_layer": -1}, 4),
     "mllama": (
-        {"num_hidden_layers": 2, "cross_attention_layers": [1], "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
-        VIT | {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 32, "max_num_tiles": 1, "supported_aspect_ratios": [[1, 1]]},
-        {}, 1,
+        {
+            "num_hidden_layers": 2,
+            "cross_attention_layers": [1],
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+        },
+        VIT
+        | {
+            "attention_heads": 2,
+            "num_global_layers": 1,
+            "intermediate_layers_indices": [0],
+            "vision_output_dim": 32,
+            "max_num_tiles": 1,
+            "supported_aspect_ratios": [[1, 1]],
+        },
+        {},
+        1,
     ),
-    "muse_glimmer": (CAPPED | {"output_multiplier": 0.5}, VIT | {"patch_size": 2, "patch_temporal": 1, "pos_emb_height": 4, "pos_emb_width": 4}, {"out_hidden_size": 64, "projector_hidden_size": 16}, 4),
-    "paligemma": ({"model_type": "gemma"}, VIT | {"model_type": "siglip_vision_model", "vision_use_head": False}, {"projection_dim": 32, "hidden_size": 32}, 4),
-    "pixtral": ({"model_type": "mistral"}, VIT | {"model_type": "pixtral", "head_dim": 8}, {"vision_feature_layer": -1, "vision_feature_select_strategy": "full"}, 4),
+    "muse_glimmer": (
+        CAPPED | {"output_multiplier": 0.5, "layer_rope_theta": [10000.0]},
+        VIT | {"patch_size": 2, "patch_temporal": 1, "pos_emb_height": 4, "pos_emb_width": 4},
+        {"out_hidden_size": 64, "projector_hidden_size": 16},
+        4,
+    ),
+    "paligemma": (
+        {"model_type": "gemma"},
+        VIT | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        {"projection_dim": 32, "hidden_size": 32},
+        4,
+    ),
+    "pixtral": (
+        {"model_type": "mistral"},
+        VIT | {"model_type": "pixtral", "head_dim": 8},
+        {"vision_feature_layer": -1, "vision_feature_select_strategy": "full"},
+        4,
+    ),
     "qwen2_5_vl": (sections(4, 2, 2), GRID | {"fullatt_block_indexes": [0], "window_size": 8}, {}, 4),
     "qwen2_vl": (sections(4, 2, 2), GRID | {"embed_dim": 16, "hidden_size": 32}, {}, 4),
     "qwen3_5": (HYBRID | HALF, GRID3, {}, 4),
@@ -93,7 +136,7 @@ VISION_MODELS = {
     "qwen3_vl": (sections(4, 2, 2), GRID3, {}, 4),
     "qwen3_vl_moe": (sections(4, 2, 2) | QWEN_MOE, GRID3, {}, 4),
     "smolvlm": ({"model_type": "llama"}, VIT, {"scale_factor": 1, "pad_token_id": 0}, 4),
-}  # fmt: skip
+}
 MODELS = sorted(TEXT_MODELS | VISION_MODELS)
 
 

@@ -63,7 +63,7 @@ def test_classes_keep_their_names_and_outputs_are_recorded(device):
 
 @pytest.mark.parametrize("how", ["deepcopy", "pickle"])
 def test_a_copy_is_patched_and_has_its_own_weights(device, launches, how):
-    plain, ours = pair("qwen3", device)
+    plain, ours = pair("phi3", device)  # with older kernels packages, a plain model with their hooks does not pickle
     if how == "pickle":
         torch.save(ours, file := io.BytesIO())
         twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -18,6 +18,8 @@ from .ops.rope import formula as rope_formula
 
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+# Their hooks only fetch and release parameters. ZeRO-3 puts them on every module.
+_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 _ACTIVATION_CLASSES = {
     "SiLU": "silu",
@@ -181,6 +183,19 @@ def mlp_body(cls: type) -> Any:
     return _mlp(cls)
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook may read or change what the module computes."""
+    for hook in hooks_of(module):
+        if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
+            return True
+    return False
+
+
 def activation_of(function: Any) -> str | None:
     """`glu`'s name for an activation module of torch or transformers, if it has one and nobody has hooked it."""
     if function is nn.functional.silu:
@@ -188,7 +203,7 @@ def activation_of(function: Any) -> str | None:
     cls = type(function)
     if cls.__module__ not in ("torch.nn.modules.activation", "transformers.activations"):
         return None
-    if function._forward_hooks or function._forward_pre_hooks or function._backward_hooks:
+    if (function._forward_hooks or function._forward_pre_hooks or function._backward_hooks) and is_watched(function):
         return None
     if cls is nn.GELU:
         return "gelu_tanh" if function.approximate == "tanh" else "gelu"

@@ -6,16 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._bodies import hooks_of, is_watched
 from .swap import runs_class_forward
 
 PLAIN = (Tensor, nn.Parameter)
-# Their hooks fetch and release parameters, and do not care what the module returns.
-_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.")
-
-
-def hooks_of(module: nn.Module) -> list[Any]:
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [hook for table in tables for hook in table.values()]
 
 
 def _inside(module: Any) -> Any:
@@ -33,10 +27,8 @@ def _inside(module: Any) -> Any:
 
 def linear_of(head: nn.Module) -> nn.Linear | str:
     """The `nn.Linear` that alone makes the logits, or the reason why there is none."""
-    hooks = hooks_of(head)
-    for hook in hooks:
-        if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
-            return "a hook on lm_head may read or change the logits"
+    if is_watched(head):
+        return "a hook on lm_head may read or change the logits"
     if ("forward" in head.__dict__ and not runs_class_forward(head)) or _custom_placement(head):
         return "lm_head has been given a forward of its own"
     inner = _inside(head)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._bodies import hooks_of
 from ..losses.causal_lm import LigerForCausalLMLoss
 from .families import MODELING_MODULES
-from .head import PLAIN, hooks_of, linear_of, through
+from .head import PLAIN, linear_of, through
 from .logits import Logits
 from .swap import Forward, Left, Swap, redecorated
 

@@ -20,9 +20,10 @@ _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
 
 
 def _with_tables(body: tuple[Any, ...], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: Any) -> Any:
-    if unsqueeze_dim == 0 and cos.dim() == 2 and q.dim() == 4:  # Pixtral leaves the heads' axis to broadcasting
-        return _rotary(body, q, k, cos[None], sin[None], 1)
-    return _rotary(body, q, k, cos, sin, unsqueeze_dim)
+    axis = body[-1] if unsqueeze_dim is None else unsqueeze_dim
+    if cos.dim() == 2 and q.dim() == 4 and axis in (0, -2):  # some vision towers leave the batch to broadcasting
+        return _rotary(body, q, k, cos[None], sin[None], axis or 1)
+    return _rotary(body, q, k, cos, sin, axis)
 
 
 def _with_sections(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Any) -> Any:
@@ -46,7 +47,8 @@ def _agrees(function: Any, tables: Any, axis: int, style: Any, arguments: Any, n
         got, narrow = run(function, *pair, *arguments), run(function, *(x.to(BF16) for x in pair), *arguments)
     except RuntimeError:  # other shapes
         return False
-    want = [formula(x, tables[0], tables[1], FP32, (axis, 12, *style)) for x in pair]
+    options: Any = (axis, 12, *style)
+    want = [formula(x, tables[0], tables[1], FP32, options) for x in pair]
     return all(same(a, b, x) and c.dtype == narrow_gives for a, b, c, x in zip(got, want, narrow, pair, strict=True))
 
 

@@ -72,7 +72,7 @@ def _unswapped(cls: type) -> type:
         return cls.__bases__[0]
     if not hasattr(cls, _MARK):
         return cls
-    return type(cls)(cls.__name__, tuple(map(_unswapped, cls.__bases__)), dict(vars(cls)))  # type: ignore[misc]
+    return type(cls)(cls.__name__, tuple(map(_unswapped, cls.__bases__)), dict(vars(cls)))
 
 
 def _autocast_cell(module: nn.Module) -> Any:
@@ -109,7 +109,8 @@ def _move(module: nn.Module, cls: Any) -> None:
 
 
 def put(module: nn.Module, swap: Swap) -> None:
-    _move(module, _subclass(type(module), type(module).forward, swap))
+    cls: Any = type(module)
+    _move(module, _subclass(cls, cls.forward, swap))
 
 
 def take_back(module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Both cross entropies against torch's, which `eager` dresses with Liger's options."""
 
+import math
 from functools import partial
 
 import pytest
@@ -137,6 +138,15 @@ def test_a_row_masked_with_the_least_number(device, dtype):
     )
     inputs = logits.requires_grad_(), labels(2, 50, logits.device)
     check(lk.liger_cross_entropy, F.cross_entropy, *inputs, kernels=dtype != torch.float64)
+
+
+@pytest.mark.parametrize("margin", [5.0, 8.0, 25.0])
+def test_a_label_that_is_almost_certain_keeps_its_loss_and_gradient(device, margin):
+    logits, target = torch.zeros(1, 11, device=device), torch.tensor([3], device=device)
+    logits[0, 3], odds = margin, 10 * math.exp(-margin)
+    loss = lk.liger_cross_entropy(logits.requires_grad_(), target)
+    assert loss.item() == pytest.approx(math.log1p(odds), rel=1e-5, abs=0)
+    assert torch.autograd.grad(loss, logits)[0][0, 3].item() == pytest.approx(-odds / (1 + odds), rel=1e-5, abs=0)
 
 
 def test_nan_is_not_hidden(device):

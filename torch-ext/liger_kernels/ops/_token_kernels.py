@@ -27,6 +27,11 @@ def _store(POINTER, start, values, LIVE: tl.constexpr, COLS: tl.constexpr):
 
 
 @jit
+def _exp(x):
+    return tl.exp2(x * 1.4426950408889634)  # tl.exp spends three more instructions on denormal results
+
+
+@jit
 def _shaped(x, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
     """z from a logit, and dz / dx."""
     slope = 1.0
@@ -45,11 +50,14 @@ def _shaped(x, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
 
 @jit
 def _gather(
-    X, WEIGHT, start, top, best, sums, moments, totals, scale, softcap,
+    X, WEIGHT, start, label, top, best, sums, moments, totals, scale, softcap,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr, ARGMAX: tl.constexpr,
     LIVE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top)."""
+    """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top).
+
+    The sums leave the label out. When its probability is near 1, the loss and its gradient are what the rest add up to.
+    """
     z, _ = _shaped(_load(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
     if TOTAL:
         totals += z if WEIGHT is None else z * _load(WEIGHT, start, LIVE, COLS)
@@ -60,7 +68,7 @@ def _gather(
     if ARGMAX:
         best = tl.where(peak > top, start + tl.min(tl.where(z == peak, lanes, COLS * 1.0), 0), best)
     raised = tl.maximum(top, peak)
-    shrink, e = tl.exp(top - raised), tl.exp(z - raised)
+    shrink, e = _exp(top - raised), tl.where(tl.arange(0, COLS) == label - start, 0.0, _exp(z - raised))
     if ENTROPY:  # the floors keep 0 * -inf out
         moments = shrink * (moments + sums * tl.maximum(top - raised, -1e4)) + e * tl.maximum(z - raised, -1e4)
     return raised, best, shrink * sums + e, moments, totals
@@ -68,17 +76,17 @@ def _gather(
 
 @jit
 def _differentiate(
-    X, WEIGHT, OUT, start, label, top, log_sum, by_p, by_label, by_entropy, by_total, scale, softcap,
+    X, WEIGHT, OUT, start, label, top, log_sum, by_p, at_label, by_entropy, by_total, scale, softcap,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr,
     LIVE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     z, slope = _shaped(_load(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
     log_p = z - top - log_sum
     if ENTROPY:
-        dz = tl.exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
+        dz = _exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
     else:
-        dz = tl.exp(log_p) * by_p
-    dz = tl.where(tl.arange(0, COLS) == label - start, dz + by_label, dz)
+        dz = _exp(log_p) * by_p
+    dz = tl.where(tl.arange(0, COLS) == label - start, at_label, dz)
     if TOTAL:
         dz += by_total if WEIGHT is None else by_total * _load(WEIGHT, start, LIVE, COLS)
     _store(OUT, start, dz * slope, LIVE, COLS)
@@ -104,22 +112,23 @@ def token_kernel(
                 moments, totals = sums, sums
                 for start in tl.range(0, FULL, COLS, num_stages=STAGES):
                     top, best, sums, moments, totals = _gather(
-                        x, WEIGHT, start, top, best, sums, moments, totals, scale, softcap,
+                        x, WEIGHT, start, label, top, best, sums, moments, totals, scale, softcap,
                         SCALED, CAPPED, ENTROPY, TOTAL, ARGMAX, COLS, COLS,
                     )  # fmt: skip
                 if TAIL > 0:
                     top, best, sums, moments, totals = _gather(
-                        x, WEIGHT, FULL, top, best, sums, moments, totals, scale, softcap,
+                        x, WEIGHT, FULL, label, top, best, sums, moments, totals, scale, softcap,
                         SCALED, CAPPED, ENTROPY, TOTAL, ARGMAX, TAIL, COLS,
                     )  # fmt: skip
-                mass = tl.sum(sums, 0)
-                log_sum = tl.log(mass)
-                log_prob, lse = target - top - log_sum, top + log_sum
+                own, rest = tl.exp(target - top), tl.sum(sums, 0)
+                log_sum, odds = tl.log(own + rest), rest / own
+                small = odds * (odds * (0.5 - odds * (1 / 3 - 0.25 * odds)) - 1.0)  # -log(1 + odds)
+                log_prob, lse = tl.where(odds < 0.02, small, target - top - log_sum), top + log_sum
                 tl.store(stats, log_prob)
                 tl.store(stats + 1, lse)
                 tl.store(stats + 2, tl.minimum(lse * lse, 1e38))  # finite, since it is often multiplied by 0
                 if ENTROPY:
-                    entropy = log_sum - tl.sum(moments, 0) / mass
+                    entropy = log_sum - (tl.sum(moments, 0) + own * tl.maximum(target - top, -1e4)) / (own + rest)
                     tl.store(stats + 3, entropy)
                 if TOTAL:
                     tl.store(stats + 4, tl.sum(totals, 0))
@@ -136,18 +145,24 @@ def token_kernel(
                 factor = tl.exp(log_prob) if BY_PROB else 1.0
                 by_label, by_total = factor * tl.load(upstream), factor * tl.load(upstream + 4)
                 by_entropy = factor * tl.load(upstream + 3)
-                by_p = factor * (tl.load(upstream + 1) + 2.0 * tl.load(upstream + 2) * (top + log_sum)) - by_label
+                by_p = factor * (tl.load(upstream + 1) + 2.0 * tl.load(upstream + 2) * (top + log_sum))
                 if ENTROPY:
                     by_p -= by_entropy * entropy
+                p = tl.exp(log_prob)
+                small = -log_prob * (1.0 + log_prob * (0.5 + log_prob * (1 / 6 + log_prob / 24)))  # 1 - p
+                at_label = by_label * tl.where(log_prob > -0.02, small, 1.0 - p) + by_p * p
+                if ENTROPY:
+                    at_label -= by_entropy * p * tl.maximum(log_prob, -1e4)
+                by_p -= by_label
                 # From the row's end, which is the part most likely to be in the cache still.
                 if TAIL > 0:
                     _differentiate(
-                        x, WEIGHT, out, FULL, label, top, log_sum, by_p, by_label, by_entropy, by_total,
+                        x, WEIGHT, out, FULL, label, top, log_sum, by_p, at_label, by_entropy, by_total,
                         scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, TAIL, COLS,
                     )  # fmt: skip
                 for done in tl.range(0, FULL, COLS, num_stages=STAGES):
                     _differentiate(
-                        x, WEIGHT, out, FULL - COLS - done, label, top, log_sum, by_p, by_label, by_entropy, by_total,
+                        x, WEIGHT, out, FULL - COLS - done, label, top, log_sum, by_p, at_label, by_entropy, by_total,
                         scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, COLS, COLS,
                     )  # fmt: skip
         elif GRADIENT is not None:

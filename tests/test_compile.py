@@ -66,6 +66,7 @@ LAYERS = {
     "Gated": (lambda d: norm("RMSNormGated", layers.LigerRMSNormGated, d), tensors(X, X)),
     "MLP": (lambda d: mlp(layers.LigerSwiGLUMLP, d), tensors(X)),
     "TiledMLP": (lambda d: mlp(layers.LigerTiledSwiGLUMLP, d), tensors(X)),
+    "LongTiledMLP": (lambda d: mlp(layers.LigerTiledSwiGLUMLP, d), lambda n, d: [randn(11 * n, 40, device=d)]),
     "QuickGELU": (lambda d: layers.LigerQuickGELU(), tensors(X)),
     "rotary": (lambda d: layers.liger_rotary_pos_emb_layer(), rotary),
 }

@@ -177,14 +177,18 @@ def test_a_tiled_mlp_keeps_nothing_as_wide_as_its_middle(device):
         assert (24 in widths) == keeps
 
 
-def test_an_unknown_mlp_runs_as_it_was(device, launches):
-    class Scaled(LlamaMLP):
-        def forward(self, x):
-            return self.down_proj(self.act_fn(self.gate_proj(x)) * (self.up_proj(x) + 1))
-
-    module = Scaled(types.SimpleNamespace(hidden_size=8, intermediate_size=24, hidden_act="silu", mlp_bias=False))
-    x = randn(3, 8, device=device)
-    assert all(torch.equal(swapped(module.to(device), layer)(x), module(x)) for layer in MLP_LAYERS)
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * (self.up_proj(x) + 1)),
+        lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)).float(),
+        lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x.float())) * self.up_proj(x.float())).to(x.dtype),
+    ],
+)
+def test_an_unknown_mlp_runs_as_it_was(device, launches, forward):
+    config = types.SimpleNamespace(hidden_size=8, intermediate_size=24, hidden_act="silu", mlp_bias=False)
+    module, x = type("MLP", (LlamaMLP,), {"forward": forward})(config).to(device), randn(3, 8, device=device)
+    assert all(torch.equal(swapped(module, layer)(x), module(x)) for layer in MLP_LAYERS)
     assert not launches
 
 

@@ -134,14 +134,26 @@ def _probe_rotary(cls: Any) -> Any:
 
 def _probe_mlp(cls: Any) -> tuple[bool, str | None, str | None] | None:
     x, gate, up, down = noise(2, 3, 8), noise(8, seed=1), noise(8, seed=2), noise(8, seed=3)
+    dtypes: set[torch.dtype] = set()
+
+    def affine(x: Tensor, factor: Tensor = gate, term: int = 1) -> Tensor:
+        dtypes.add(x.dtype)
+        return x * factor.to(x.dtype) + term
+
+    def activate(x: Tensor) -> Tensor:
+        dtypes.add(x.dtype)
+        return torch.tanh(x)
+
     module, read = stand_in(
         cls,
-        gate_proj=lambda x: x * gate + 1,
-        up_proj=lambda x: x * up + 2,
-        gate_up_proj=lambda x: torch.cat((x * gate + 1, x * up + 2), -1),
-        down_proj=lambda x: x * down + 3,
-        **dict.fromkeys(_ACTIVATION_NAMES, torch.tanh),
+        gate_proj=affine,
+        up_proj=lambda x: affine(x, up, 2),
+        gate_up_proj=lambda x: torch.cat((affine(x), affine(x, up, 2)), -1),
+        down_proj=lambda x: affine(x, down, 3),
+        **dict.fromkeys(_ACTIVATION_NAMES, activate),
     )
+    if run(cls.forward, module, x.to(BF16)).dtype != BF16 or dtypes != {BF16}:  # it casts on the way
+        return None
     got = run(cls.forward, module, x)
     attribute = next(iter(read.intersection(_ACTIVATION_NAMES)), None)
     candidates: dict[Any, Any] = {None: torch.tanh} if attribute else ACTIVATIONS

@@ -176,7 +176,12 @@ def _tiled_mlp(module: Any, x: Tensor, own: str) -> Tensor:
         return _original(module, x)
     if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
         return checkpoint(_mlp, module, x, own, use_reentrant=False)
-    pieces = x.chunk(-(-x.shape[-2] // x.shape[-1]), dim=-2)
+    tokens = x.shape[-2]
+    if torch.compiler.is_compiling():  # a graph serves every length only with a fixed number of pieces
+        quarter = tokens // 4
+        pieces = x.split([quarter, quarter, quarter, tokens - 3 * quarter], dim=-2)
+    else:
+        pieces = x.chunk(-(-tokens // x.shape[-1]), dim=-2)
     return torch.cat([checkpoint(_mlp, module, piece, own, use_reentrant=False) for piece in pieces], dim=-2)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 import liger_kernels as lk
-from liger_kernels.ops.glu import quick_gelu
+from liger_kernels.ops.glu import activated
 
 
 class Case(NamedTuple):
@@ -100,7 +100,8 @@ TRAINING_STEP = [
     Case("geglu", lambda new, m, n: lk.geglu(new(m, n), new(m, n)), [9216, 577]),
     Case("geglu_exact", lambda new, m, n: lk.geglu(new(m, n), new(m, n), approximate="none"), [9216, 577]),
     Case("glu_sigmoid", lambda new, m, n: lk.glu(new(m, n), new(m, n), activation="sigmoid"), [4096]),
-    Case("quick_gelu", lambda new, m, n: quick_gelu(new(m, n)), [4096]),
+    Case("quick_gelu", lambda new, m, n: activated(new(m, n), "quick_gelu"), [4096]),
+    Case("relu2", lambda new, m, n: activated(new(m, n), "relu2"), [4096]),
     Case("rope", rope, HEADS),
     Case("rope_fp32_tables", lambda *a: rope(*a, table_dtype=torch.float32, promote=True), HEADS[:2]),
     Case("rope_partial", lambda *a: rope(*a, width=0.5), HEADS[:3]),

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import liger_kernels as lk
-from liger_kernels.ops.glu import quick_gelu
+from liger_kernels.ops.glu import activated
 
 from ..oracle import DTYPES, LAYOUTS, check, randn, strided
 
@@ -13,6 +13,7 @@ FORMS = {
     "swiglu": (lk.swiglu, F.silu),
     "geglu": (lk.geglu, partial(F.gelu, approximate="tanh")),
     "exact-geglu": (partial(lk.geglu, approximate="none"), F.gelu),
+    "relu2": (partial(lk.glu, activation="relu2"), lambda x: x.clamp(min=0) ** 2),
     "sigmoid": (partial(lk.glu, activation="sigmoid"), torch.sigmoid),
 }
 
@@ -33,7 +34,11 @@ def test_activations(device, form, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_quick_gelu(device, dtype):
-    check(quick_gelu, lambda x: x * torch.sigmoid(1.702 * x), randn(5, 77, dtype=dtype, device=device))
+    check(
+        partial(activated, activation="quick_gelu"),
+        lambda x: x * torch.sigmoid(1.702 * x),
+        randn(5, 77, dtype=dtype, device=device),
+    )
 
 
 @pytest.mark.parametrize("shape", [(1,), (70, 1), (2, 3, 33), (3, 1100)])

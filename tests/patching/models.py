@@ -156,10 +156,10 @@ def config_of(name, **changes):
     )
 
 
-def build(name, device="cpu", **changes):
+def build(name, device="cpu", experts="eager", **changes):
     """In training mode. Every parameter is random, so that no norm's weight or gate hides behind a 1 or a 0."""
     auto = modeling_auto.AutoModelForCausalLM if name in TEXT_MODELS else modeling_auto.AutoModelForImageTextToText
-    model = auto.from_config(config_of(name, **changes), experts_implementation="eager")
+    model = auto.from_config(config_of(name, **changes), experts_implementation=experts)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)

@@ -21,7 +21,7 @@ MAY_STAY = (
     *("Gemma4TextAttention", "Gemma4VisionAttention", "NemotronLayerNorm1P", "NemotronMLP"),
 )
 FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "_glu_kernel"}
-FORWARD_KERNELS |= {"rope": "rope_kernel"}
+FORWARD_KERNELS |= {"rope": "rope_kernel", "relu_squared": "_glu_kernel"}
 
 
 @pytest.mark.filterwarnings("error:The loss is computed from all the logits")
@@ -51,6 +51,24 @@ def test_loss_and_every_gradient(device, launches, name):
     assert [kernel for kernel in launches if "token" in kernel]
     if name in VISION_MODELS:
         assert any(p.grad.any() for n, p in ours.named_parameters() if "vis" in n and p.grad is not None)
+
+
+@pytest.mark.parametrize("experts", [None, "batched_mm"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_routed_experts(device, launches, name, experts):
+    plain = build(name, device, experts)
+    ours = copy.deepcopy(plain)
+    report = liger_kernels.patch(ours)
+    assert_same_step(ours, plain, batch(name, device))
+    own_gate = name == "gpt_oss"
+    assert "model.layers.0.mlp.experts" in (report.left if own_gate else report.swapped)
+    assert ("_glu_kernel" in launches) != own_gate
+
+
+def test_relu_squared(device):
+    for on in (True, False):
+        report = patching.apply_liger_kernel_to_nemotron(relu_squared=on, model=build("nemotron", device))
+        assert ("relu_squared" in report.swapped.values()) == on
 
 
 def test_every_family_has_a_model():

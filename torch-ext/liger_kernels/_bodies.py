@@ -29,6 +29,7 @@ _ACTIVATION_CLASSES = {
     "NewGELUActivation": "gelu_tanh",
     "FastGELUActivation": "gelu_tanh",
     "QuickGELUActivation": "quick_gelu",
+    "ReLUSquaredActivation": "relu2",
     "Sigmoid": "sigmoid",
 }
 #: transformers' names for the activations of `glu`

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ._bodies import ACTIVATION_KEYS, activation_of, mlp_body, norm_body, original_function, rotary_body
 from .losses.causal_lm import LigerForCausalLMLoss
-from .ops.glu import glu, quick_gelu
+from .ops.glu import activated, glu
 from .ops.norm import norm
 from .ops.rope import promoted, rope, rotate
 
@@ -257,4 +257,4 @@ class LigerQuickGELU(_Layer):
     """For the `QuickGELU` hook."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return quick_gelu(input)
+        return activated(input, "quick_gelu")

@@ -14,6 +14,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
+    "relu2": lambda x: F.relu(x).square(),
 }
 
 
@@ -75,6 +76,9 @@ def activate(x, KIND: tl.constexpr):
     if KIND == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         y, slope = x * cdf, cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    elif KIND == "relu2":
+        kept = tl.where(x < 0.0, 0.0, x)  # unlike a maximum, this passes NaN on
+        y, slope = kept * kept, 2.0 * kept
     elif KIND == "sigmoid":
         y = tl.sigmoid(x)
         slope = y * (1.0 - y)

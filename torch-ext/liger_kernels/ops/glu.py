@@ -143,7 +143,7 @@ def _glu(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tens
 def glu(gate: Tensor, up: Tensor | None = None, *, activation: str) -> Tensor:
     """`activation(gate) * up`. Without `up`, the first half of gate's last axis is the gate and the second is up.
 
-    `activation` is "silu", "gelu", "gelu_tanh", "quick_gelu" or "sigmoid".
+    `activation` is "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid" or "relu2" (squared ReLU).
     """
     return _glu(gate, up, activation, up is None)
 
@@ -160,6 +160,6 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") 
     return _glu(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu", up is None)
 
 
-def quick_gelu(x: Tensor) -> Tensor:
-    """`x * sigmoid(1.702 * x)`, which torch has no single op for."""
-    return laid_out_like(x, _glu(x, None, "quick_gelu", False))
+def activated(x: Tensor, activation: str) -> Tensor:
+    """An activation by itself. It pays for "quick_gelu" and "relu2", which torch has no single op for."""
+    return laid_out_like(x, _glu(x, None, activation, False))

@@ -1,4 +1,4 @@
-"""Norms and gated MLPs.
+"""Norms, gated MLPs, routed experts and squared ReLU.
 
 Each forward steps aside for a call that it was not probed with, and once another tool has given the class a new one.
 """
@@ -11,9 +11,11 @@ from torch import nn
 
 from .._bodies import ACTIVATION_KEYS, EPS_NAMES, activation_of, mlp_body, norm_body, switched_norm_body
 from .._runtime import autocast_dtype
-from ..ops.glu import glu
+from ..ops.glu import activated, glu
 from ..ops.norm import norm
-from .swap import Forward, Left, Swap
+from .swap import Forward, Left, Swap, View
+
+_GROUPED = ("auto", "grouped_mm", "batched_mm")
 
 
 def _rms_norm_forward(base: Any, body: tuple[Any, ...]) -> Forward:
@@ -84,9 +86,45 @@ def _mlp_forward(base: Any, body: tuple[Any, ...]) -> Forward:
     return forward
 
 
+def _experts_forward(base: Any) -> Forward:
+    """transformers' matmuls over all the experts ask the module's `_apply_gate` for what lies between them."""
+    plain = base.forward
+
+    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
+        activation = activation_of(self.act_fn)
+        if activation is None or self.config._experts_implementation not in _GROUPED or base.forward is not plain:
+            return base.forward(self, *inputs, **named)
+        return plain(View(self, {"_apply_gate": lambda both: glu(both, activation=activation)}), *inputs, **named)
+
+    return forward
+
+
+def _experts_swap(module: Any) -> Swap | Left:
+    from transformers.integrations.moe import _default_apply_gate
+
+    if getattr(getattr(module, "_apply_gate", None), "__func__", None) is not _default_apply_gate:
+        return Left("its experts have a gate of their own")
+    if module.config._experts_implementation not in _GROUPED:
+        return Left(f"its experts_implementation is none of {', '.join(_GROUPED)}")
+    if activation_of(getattr(module, "act_fn", None)) is None:
+        return Left("its activation has a hook or no kernel")
+    return Swap("glu", _experts_forward)
+
+
+def _relu_squared_forward(base: Any) -> Forward:
+    plain = base.forward
+
+    def forward(self: Any, input: torch.Tensor) -> Any:
+        return activated(input, "relu2") if base.forward is plain and input.dim() else base.forward(self, input)
+
+    return forward
+
+
 def mlp_swap(module: nn.Module) -> Swap | Left | None:
+    if activation_of(module) == "relu2":
+        return Swap("relu_squared", _relu_squared_forward)
     if "down_proj" in module._parameters:
-        return Left("its experts run in transformers' own grouped matmuls")
+        return _experts_swap(module)
     if "down_proj" not in module._modules:
         return None
     body = mlp_body(type(module))

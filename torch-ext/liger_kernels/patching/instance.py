@@ -42,6 +42,7 @@ def patch(
     rms_norm: bool = True,
     layer_norm: bool = True,
     glu: bool = True,
+    relu_squared: bool = True,
     cross_entropy: bool = False,
     fused_linear_cross_entropy: bool | None = None,
 ) -> PatchReport:
@@ -52,7 +53,7 @@ def patch(
     """
     fuse = not cross_entropy if fused_linear_cross_entropy is None else fused_linear_cross_entropy
     switches: dict[str, object] = {"rope": rope, "rms_norm": rms_norm, "layer_norm": layer_norm, "glu": glu}
-    switches |= {"cross_entropy": cross_entropy, "fused_linear_cross_entropy": fuse}
+    switches |= {"relu_squared": relu_squared, "cross_entropy": cross_entropy, "fused_linear_cross_entropy": fuse}
     check_switches(switches)
     unpatch(model)
     report = PatchReport()

@@ -14,8 +14,8 @@ from .families import FAMILIES, Family
 from .instance import PatchReport, check_switches, patch
 
 logger = logging.getLogger(__name__)
-_OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "cross_entropy", "fused_linear_cross_entropy")
-_SWITCHES = frozenset((*_OF_PATCH, "swiglu", "geglu", "relu_squared")) - {"glu"}
+_OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "relu_squared", "cross_entropy", "fused_linear_cross_entropy")
+_SWITCHES = frozenset((*_OF_PATCH, "swiglu", "geglu")) - {"glu"}
 #: By model type, the arguments of `patch` for the models that are still to be built.
 _for_new_models: dict[str, dict[str, bool]] = {}
 

@@ -13,7 +13,7 @@ from ..losses.causal_lm import LigerForCausalLMLoss
 from .families import MODELING_MODULES
 from .head import PLAIN, linear_of, through
 from .logits import Logits
-from .swap import Forward, Left, Swap, redecorated
+from .swap import Forward, Left, Swap, View, redecorated
 
 _METRICS = ("token_accuracy", "predicted_tokens", "z_loss")
 #: Keywords of a call that only our loss knows, and those that transformers' knows too.
@@ -24,16 +24,6 @@ _OURS = (
 )
 _SHARED = ("num_items_in_batch", "ignore_index", "shift_labels")
 _WITH_METRICS: dict[type, type] = {}
-
-
-class View:
-    """Stands in for a module as `self`, with a few attributes replaced."""
-
-    def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
-        self._viewed, self._replaced = module, replaced
-
-    def __getattr__(self, name: str) -> Any:
-        return self._replaced[name] if name in self._replaced else getattr(self._viewed, name)
 
 
 def _say_unfused(reason: str) -> None:

@@ -29,6 +29,16 @@ class Left(NamedTuple):
     reason: str
 
 
+class View:
+    """Stands in for a module as `self`, with a few attributes replaced."""
+
+    def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
+        self._viewed, self._replaced = module, replaced
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replaced[name] if name in self._replaced else getattr(self._viewed, name)
+
+
 def copied(function: Any, code: CodeType, closure: Any) -> Any:
     copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -20,14 +20,14 @@ OFFERED = {
         " liger_swiglu",
         "transformers.fused_add_rms_norm": "LigerFusedAddRMSNorm",
         "transformers.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyLoss",
-        "transformers.geglu": "LigerGEGLUMLP LigerGEGLUMLPForGemma4",
+        "transformers.geglu": "LigerGEGLUMLP LigerGEGLUMLPForGemma4 LigerGELUMulFunction",
         "transformers.layer_norm": "LigerLayerNorm",
         "transformers.llama4_rope": "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb",
         "transformers.model.loss_utils": "LigerForCausalLMLoss unpack_cross_entropy_result",
         "transformers.qwen2vl_mrope": "liger_multimodal_rotary_pos_emb",
-        "transformers.rms_norm": "LigerRMSNorm LigerRMSNormFor*",
+        "transformers.rms_norm": "LigerRMSNorm LigerRMSNormFor* LigerRMSNormFunction",
         "transformers.rope": "liger_rotary_pos_emb*",
-        "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts",
+        "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction",
     },
     "liger_kernels.patching": {
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
@@ -54,5 +54,5 @@ ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
     attn_res backends cute* cutile dyt experimental fsdp functional fused_* group_norm grpo_loss jsd kl_div megatron mhc
     mlp modulated_rms_norm moe multi_token_attention poly_norm relu_squared softmax sparsemax tiled_mlp trainer triton
-    tvd vocab_parallel_cross_entropy
+    tvd vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
 """

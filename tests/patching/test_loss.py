@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-import liger_kernels
 from liger_kernels import patching
 from liger_kernels.patching.logits import Logits
 from liger_kernels.patching.loss import Call
@@ -154,6 +153,51 @@ def test_what_cannot_be_fused_says_so_and_stays_right(device, reason):
         assert_same_step(ours, plain, batch(device=device))
 
 
+def test_token_scaling_is_refused_where_it_cannot_take_effect(device):
+    _, ours = pair("llama", device)
+    OBSTACLES["loss_function of its own"](ours)
+    with pytest.raises(ValueError, match=r"^use_token_scaling"):
+        ours(**batch(device=device), use_token_scaling=True)
+
+
+def test_a_global_hook_sees_the_head(device):
+    plain, ours = pair("llama", device)
+    heads = (plain.lm_head, ours.lm_head)
+    hook = nn.modules.module.register_module_forward_hook(lambda module, _, out: out * 2 if module in heads else None)
+    with hook, pytest.warns(UserWarning, match=UNFUSED):
+        assert_same_step(ours, plain, batch(device=device))
+
+
+def test_a_hook_on_llama_4_s_language_model(device):
+    (plain, ours), inputs = pair("llama4", device), batch("llama4", device)
+    ours.language_model.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match=UNFUSED):
+        assert_same_step(ours, plain, inputs | {"shift_labels": inputs["labels"].roll(-1, 1)})
+
+
+@pytest.mark.filterwarnings(f"error:{UNFUSED}")
+def test_it_stays_fused_after_a_resize_and_after_accelerate_unwraps_it(device):
+    plain, ours = pair("gemma3", device)
+    for model in (plain, ours):
+        torch.manual_seed(1)
+        model.resize_token_embeddings(70, mean_resizing=False)
+    assert inspect.unwrap(type(ours).forward) is type(ours).forward
+    assert assert_same_step(ours, plain, batch("gemma3", device)).logits is None
+
+
+def test_a_batch_with_no_items(device):
+    inputs = batch(device=device)
+    inputs["labels"] = torch.full_like(inputs["labels"], -100)
+    assert pair("llama", device)[1](**inputs, num_items_in_batch=torch.tensor(0)).loss == 0
+
+
+def test_a_derived_config_is_patched_as_it_is_built(device):
+    plain = build("llama")
+    config = type("Derived", (type(plain.config),), {"model_type": "derived"})(**plain.config.to_diff_dict())
+    patching.apply_liger_kernel_to_llama()
+    assert type(plain)(config).to(device)(**batch(device=device)).logits is None
+
+
 def test_a_subclass_with_its_own_forward_keeps_its_logits(device):
     plain = build("llama", device)
 
@@ -165,7 +209,8 @@ def test_a_subclass_with_its_own_forward_keeps_its_logits(device):
 
     plain.__class__ = Regularised
     ours = copy.deepcopy(plain)
-    assert "" in liger_kernels.patch(ours).left
+    with pytest.warns(UserWarning, match="Regularised keeps its own loss"):
+        assert "" in patching.apply_liger_kernel_to_llama(model=ours).left
     assert_same_step(ours, plain, batch(device=device))
 
 

@@ -19,7 +19,12 @@ from .ops.rope import formula as rope_formula
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 # Their hooks only fetch and release parameters. ZeRO-3 puts them on every module.
-_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
+_MOVERS = (
+    "torch.distributed.fsdp.",
+    "deepspeed.runtime.zero.",
+    "deepspeed.utils.nvtx",
+    "trl.models.activation_offloading",
+)
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 _ACTIVATION_CLASSES = {
     "SiLU": "silu",
@@ -204,7 +209,7 @@ def hooks_of(module: nn.Module) -> list[Any]:
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook may read or change what the module computes."""
     for hook in hooks_of(module):
-        if not (getattr(hook, "__module__", None) or "").startswith(_SHARDERS):
+        if not (getattr(hook, "__module__", None) or "").startswith(_MOVERS):
             return True
     return False
 

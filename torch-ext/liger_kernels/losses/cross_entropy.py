@@ -64,7 +64,7 @@ def _coefficients(
     if recipe.lse_square_scale:  # class weights leave the z-loss alone
         count = live.sum().clamp(min=1) if recipe.reduction == "mean" else 1
         coefficients[:, LSE_SQUARED] = live * (recipe.lse_square_scale / count)
-    return coefficients if divisor is None else coefficients / divisor
+    return coefficients if divisor is None else coefficients / (divisor + (divisor == 0))
 
 
 def _report(

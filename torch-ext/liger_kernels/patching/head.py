@@ -10,6 +10,7 @@ from .._bodies import hooks_of, is_watched
 from .swap import runs_class_forward
 
 PLAIN = (Tensor, nn.Parameter)
+_LINEAR_FORWARD = nn.Linear.forward
 
 
 def _inside(module: Any) -> Any:
@@ -27,7 +28,7 @@ def _inside(module: Any) -> Any:
 
 def linear_of(head: nn.Module) -> nn.Linear | str:
     """The `nn.Linear` that alone makes the logits, or the reason why there is none."""
-    if is_watched(head):
+    if is_watched(head) or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "a hook on lm_head may read or change the logits"
     if ("forward" in head.__dict__ and not runs_class_forward(head)) or _custom_placement(head):
         return "lm_head has been given a forward of its own"
@@ -36,6 +37,8 @@ def linear_of(head: nn.Module) -> nn.Linear | str:
         return linear_of(inner)
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain linear layer"
+    if nn.Linear.forward is not _LINEAR_FORWARD:
+        return "nn.Linear has been given a forward of its own"
     return head
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from .blocks import mlp_swap, norm_swap
-from .loss import loss_swap
+from .loss import head_owner, loss_swap
 from .rotary import rotary_swap
-from .swap import Left, put, runs_class_forward, take_back
+from .swap import Left, Swap, put, runs_class_forward, take_back
 
 
 @dataclass
@@ -57,10 +57,13 @@ def patch(
     check_switches(switches)
     unpatch(model)
     report = PatchReport()
+    served: set[nn.Module] = set()  # their head's loss is that of a model around them
     for name, module in model.named_modules():
         found = norm_swap(module) or mlp_swap(module) or rotary_swap(module) or loss_swap(module, not cross_entropy)
-        if found is None:
+        if found is None or module in served:
             continue
+        if isinstance(found, Swap) and found.switch.endswith("cross_entropy"):
+            served.add(head_owner(module))
         report.classes[name] = type(module).__name__
         if isinstance(found, Left):
             report.left[name] = found.reason

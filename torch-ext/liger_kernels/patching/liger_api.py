@@ -12,12 +12,28 @@ from torch import nn
 
 from .families import FAMILIES, Family
 from .instance import PatchReport, check_switches, patch
+from .loss import head_owner
 
 logger = logging.getLogger(__name__)
 _OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "relu_squared", "cross_entropy", "fused_linear_cross_entropy")
 _SWITCHES = frozenset((*_OF_PATCH, "swiglu", "geglu")) - {"glu"}
 #: By model type, the arguments of `patch` for the models that are still to be built.
 _for_new_models: dict[str, dict[str, bool]] = {}
+
+
+def _patch_aloud(model: nn.Module, switches: dict[str, bool]) -> PatchReport:
+    """A trainer reads no report, and goes on to pass options that only our loss knows."""
+    report = patch(model, **switches)
+    logger.info("%s", report)
+    if switches["fused_linear_cross_entropy"] or switches["cross_entropy"]:
+        for name, reason in report.left.items():
+            if head_owner(model.get_submodule(name)) is not None:
+                warnings.warn(
+                    f"{report.classes[name]} keeps its own loss, which holds all the logits and ignores options such "
+                    f"as use_token_scaling: {reason}.",
+                    stacklevel=3,
+                )
+    return report
 
 
 @functools.cache
@@ -30,8 +46,9 @@ def _watch_new_models() -> None:
     @functools.wraps(plain)
     def post_init(self: Any) -> None:
         plain(self)
-        if self.config.model_type in _for_new_models:
-            logger.info("%s", patch(self, **_for_new_models[self.config.model_type]))
+        kinds = (getattr(cls, "model_type", None) for cls in type(self.config).__mro__)  # a derived config counts
+        if kind := next((kind for kind in kinds if kind in _for_new_models), None):
+            _patch_aloud(self, _for_new_models[kind])
 
     PreTrainedModel.post_init = post_init
 
@@ -68,9 +85,7 @@ def _apply_function(name: str, family: Family) -> Callable[..., PatchReport | No
             _watch_new_models()
             _for_new_models.update(dict.fromkeys((name, *family.other_model_types), switches))
             return None
-        report = patch(model, **switches)
-        logger.info("%s", report)
-        return report
+        return _patch_aloud(model, switches)
 
     apply.__name__ = apply.__qualname__ = f"apply_liger_kernel_to_{name}"
     apply.__doc__ = f"Patches `model` and returns the report. Without one, patches each {name} model built from now on."

@@ -44,7 +44,11 @@ class Call:
 
     def lm_head(self, hidden: Tensor) -> Logits:
         self.source = hidden if self.linear is not None else self.head(hidden)
-        self.classes = self.source.shape[-1] if self.linear is None else self.linear.out_features
+        if self.linear is None:
+            self.classes = self.source.shape[-1]
+        else:  # a resize can leave out_features stale, and a sharder can leave the weight flat
+            weight = self.linear._parameters.get("weight")
+            self.classes = weight.shape[0] if weight is not None and weight.dim() == 2 else self.linear.out_features
         return Logits(self)
 
     def head_output(self) -> Tensor:
@@ -131,14 +135,14 @@ def _finished(output: Any, call: Call, skip_logits: bool) -> Any:
     return cls(**fields, **call.metrics)
 
 
-def _owner(model: Any) -> Any:
+def head_owner(model: Any) -> Any:
     """The module that calls the head. Llama 4 with vision leaves that to a whole language model inside it."""
     inner = model if "lm_head" in model._modules else model._modules.get("language_model")
-    return inner if inner is not None and "lm_head" in inner._modules else None
+    return inner if inner is not None and inner._modules.get("lm_head") is not None else None
 
 
 def _viewed(model: Any, call: Call) -> View:
-    owner = _owner(model)
+    owner = head_owner(model)
     if owner is model:
         return View(model, {"lm_head": call.lm_head, "loss_function": call.loss_function})
     inner = View(owner, {"lm_head": call.lm_head})
@@ -168,14 +172,10 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
             if skip_logits:
                 raise ValueError("skip_logits is True, but neither labels nor shift_labels is given")
             return base.forward(self, *inputs, **named)
-        if labels is None and len(inputs) > position:
-            inputs = (*inputs[:position], named["shift_labels"], *inputs[position + 1 :])
-        elif labels is None:  # the forward computes a loss only if it has labels
-            named["labels"] = named["shift_labels"]
         if skip_logits is None:
             skip_logits = fuse and self.training
 
-        owner, plain_loss = _owner(self), self.loss_function
+        owner, plain_loss = head_owner(self), self.loss_function
         obstacle = None
         if base.forward is not plain or owner is None:
             obstacle = "the model's forward has been replaced"
@@ -184,10 +184,16 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
         elif owner is not self and (hooks_of(owner) or "forward" in owner.__dict__):
             obstacle = "language_model has a hook"
         if obstacle:
+            if ours.get("use_token_scaling"):  # nobody else's loss knows it, so another objective would be trained
+                raise ValueError(f"use_token_scaling cannot take effect: {obstacle}")
             if ours or (fuse and skip_logits):
                 _say_unfused(f"{obstacle}, which may ignore {', '.join(ours)}" if ours else obstacle)
             return base.forward(self, *inputs, **named, **ours)
 
+        if labels is None and len(inputs) > position:
+            inputs = (*inputs[:position], named["shift_labels"], *inputs[position + 1 :])
+        elif labels is None:  # the forward computes a loss only if it has labels
+            named["labels"] = named["shift_labels"]
         options = {name: named[name] for name in _SHARED if named.get(name) is not None} | ours
         call = Call(owner.lm_head, fuse and skip_logits, options, plain_loss)
         return _finished(viewing(self, *inputs, **named, _liger_view=_viewed(self, call)), call, skip_logits)
@@ -199,7 +205,7 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
 
 
 def loss_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
-    owner = _owner(module)
+    owner = head_owner(module)
     if owner is None:
         return None
     source = inspect.unwrap(type(module).forward)

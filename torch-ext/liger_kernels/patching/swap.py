@@ -68,8 +68,12 @@ def _subclass(base: Any, plain: Forward, swap: Swap) -> type:
     own = dict(vars(forward))
     functools.update_wrapper(forward, plain)
     vars(forward).update(own)
+    if "__signature__" in own:  # accelerate would follow this link when it unwraps, and so drop our forward
+        del vars(forward)["__wrapped__"]
 
     def reduce(self: nn.Module, protocol: int) -> Any:
+        if _MARK not in vars(type(self)):  # somebody's subclass of ours
+            return object.__reduce_ex__(self, protocol)
         return _blank, (base, swap), self.__getstate__()
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}

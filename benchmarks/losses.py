@@ -45,16 +45,16 @@ def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Se
     steps = {name: training_step(function, [x, weight, target]) for name, function in functions.items()}
     floor = {} if alone else {"floor": _bare_matmuls(x[target >= 0], weight)}
     times = race(steps | floor, partial(wall_us, seconds=0.15), s.device, s.rounds)
-    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items()}
+    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items() if name in times}
     floor_us = times.pop("floor", None)
     return Result(times, floor_us, {name: peak and peak - x.nbytes - weight.nbytes for name, peak in peaks.items()})
 
 
 def weight_gradient_error(tokens: int, width: int, vocabulary: int, s: Settings) -> Result:
-    x, weight = s.randn(tokens, width, grad=False), s.randn(vocabulary, width)
+    x, weight = s.randn(tokens, width), s.randn(vocabulary, width)
     weight.data *= 0.02
     target, double = torch.randint(len(weight), (len(x),), device=s.device), weight.detach().double().requires_grad_()
-    for part, labels in zip(x.split(2048), target.split(2048), strict=True):
+    for part, labels in zip(x.detach().split(2048), target.split(2048), strict=True):
         (F.cross_entropy(part.double() @ double.T, labels, reduction="sum") / len(x)).backward()
     ours, liger = lk.liger_fused_linear_cross_entropy, peer("liger_kernel.transformers.functional", s)
     functions: dict[str, Any] = {

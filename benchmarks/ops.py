@@ -124,7 +124,7 @@ def kernelized(rows: int, width: int, s: Settings) -> Result:
     ours, eager = (LlamaRMSNorm(x.shape[-1]).to(s.device) for _ in range(2))
     modules = contenders(s, kernelize(ours, mode=Mode.INFERENCE), eager)
     if liger:
-        modules[LIGER] = liger.LigerRMSNorm(width).to(s.device)
+        modules[LIGER] = liger.LigerRMSNorm(x.shape[-1]).to(s.device)
     return Result(race({name: partial(module, x) for name, module in modules.items()}, wall_us, s.device, 3 * s.rounds))
 
 

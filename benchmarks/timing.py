@@ -1,6 +1,7 @@
 """Clocks and the memory gauge. Contenders take turns, round after round, and each figure is the median round."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -43,10 +44,17 @@ def device_us(step: Step, device: torch.device, calls: int = 10) -> float:
 
 
 def race(steps: Mapping[str, Step], clock: Clock, device: torch.device, rounds: int) -> dict[str, float]:
-    for step in steps.values():
-        step()  # compiles
-        step()
-    names = list(steps)
+    """The first step must run. A peer that cannot, for want of memory or of a backend, is left out with a note."""
+    names: list[str] = []
+    for name, step in steps.items():
+        try:
+            step()  # compiles
+            step()
+            names.append(name)
+        except Exception as error:
+            if not names:
+                raise
+            print(f"\n  leaving out {name}: {error!r:.300}", file=sys.stderr)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:  # nobody always follows the same peer

@@ -238,6 +238,22 @@ def test_a_launch_goes_to_the_tensor_s_card_every_time_and_touches_no_cuda(card,
     assert card.current == 0
 
 
+@pytest.mark.parametrize(("status", "failures", "tries"), [(-6, 3, 4), (-6, 9, 4), (1, 1, 1)])
+def test_a_compiler_that_crashes_is_tried_again_and_one_that_refuses_is_not(card, patch, status, failures, tries):
+    def compile_and_launch(*arguments):
+        card.launched.append(arguments)
+        try:
+            if len(card.launched) <= failures:
+                raise subprocess.CalledProcessError(status, "triton-adapter-opt")
+        except subprocess.CalledProcessError:
+            raise SystemError("as triton-ascend wraps it")  # noqa: B904
+
+    patch.setattr(Card, "__getitem__", lambda self, grid: compile_and_launch)
+    with pytest.raises(SystemError) if failures >= tries else contextlib.nullcontext():
+        Launch(card, NPU, Tiles(1, 16, 36), 36, n=5)(torch.ones(4))
+    assert len(card.launched) == tries
+
+
 def test_the_guard_is_undone_after_an_error(card):
     with pytest.raises(KeyError), _runtime.device_guard(NPU):
         raise KeyError(card.current)

@@ -13,6 +13,8 @@ from triton._C.libtriton import ir as mlir
 from triton.backends.ascend import compiler as ascend
 from triton.backends.compiler import GPUTarget
 
+from liger_kernels._runtime.launch import despite_crashes
+
 from . import ir
 from .cache import cached
 from .environments import ENVS
@@ -60,7 +62,7 @@ def _lower(source, options):
     try:
         module = source.make_ir(options, _BACKEND.get_codegen_implementation(), _BACKEND.get_module_map(), context)
         module = ascend.make_ttir(module, metadata, options)
-        linalg = ascend.ttir_to_linalg(module, metadata, options, named_ops=True)
+        linalg = despite_crashes(ascend.ttir_to_linalg, module, metadata, options, named_ops=True)
     except subprocess.CalledProcessError as error:
         return Lowered(error=_first_error(error.stderr.decode()))
     except Exception as error:

@@ -1,6 +1,7 @@
 """Launching a kernel with little work on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -11,6 +12,27 @@ from .plan import Tiles
 
 # The compiled launcher's calling convention is private to Triton, so only versions run on a GPU take the short cut.
 _SHORT_CUT = triton is not None and not INTERPRETED and triton.__version__.startswith("3.6.")
+
+
+def _killed_by_signal(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, CalledProcessError):
+        error = error.__context__
+    return error is not None and error.returncode < 0
+
+
+def despite_crashes(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Tries again when one of a compiler's programs crashes, which is before anything is launched.
+
+    triton-ascend 3.2.0's `triton-adapter-opt` reads a freed hash table entry, and for some kernels aborts in about one
+    run of 64, depending on where its memory lies.
+    """
+    for _ in range(3):
+        try:
+            return function(*arguments, **named)
+        except Exception as error:
+            if not _killed_by_signal(error):
+                raise
+    return function(*arguments, **named)
 
 
 class Launch:
@@ -49,7 +71,7 @@ class Launch:
     def _through_triton(self, tensors: Sequence[Any]) -> None:
         try:
             with device_guard(self.device):
-                compiled = self.kernel[(self.programs,)](*tensors, *self.arguments, **self.options)
+                compiled = despite_crashes(self.kernel[(self.programs,)], *tensors, *self.arguments, **self.options)
         except RuntimeError as error:
             if self.device.type == "cpu" and "active drivers" in str(error):
                 raise RuntimeError("with LIGER_KERNELS_TARGET, CPU tensors also need TRITON_INTERPRET=1") from error

@@ -61,7 +61,8 @@ def contenders(settings: Settings, ours: Any, eager: Any, **peers: Any) -> dict[
     """torch.compile gets the eager function, afresh and with static shapes."""
     torch.compiler.reset()
     compiled = None if settings.small else torch.compile(eager, dynamic=False, fullgraph=True)
-    return {name: f for name, f in {OURS: ours, EAGER: eager, COMPILED: compiled, **peers}.items() if f}
+    everyone = {OURS: ours, EAGER: eager, COMPILED: compiled, **peers}
+    return {name: function for name, function in everyone.items() if function is not None}
 
 
 def training_step(function: Callable[..., Any], inputs: Sequence[Any]) -> Step:

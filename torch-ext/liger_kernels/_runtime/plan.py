@@ -89,14 +89,13 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     # Each multiprocessor works on 8192 elements, 32 for a thread, with the next two tiles on their way: 1.08 at
     # width 4096, and 1.12 at best without the pipeline. Rows of 512 to 2048 do better in small programs (1.16
     # against 1.30), and a padded row needs one more tile in flight (1.08 against 1.24 at width 5120). A row of 16384
-    # leaves no registers for a pipeline (1.21 without, 1.35 with).
+    # leaves no registers for the weight (1.08 without it, 1.18 with), and gains nothing from a pipeline.
     elements = 2048 if 512 <= cols <= 2048 else max(cols, 8192)
     resident = max(1, 8192 // elements)
     stages = 1 if elements > 8192 else 4 if 4 * width <= 3 * cols else 3
     stages = min(stages, 1 + chip.buffer // (resident * elements * streamed))
-    return Tiles(
-        elements // cols, cols, resident * chip.cores, min(elements // (1024 if live <= 6 else 512), 16), stages
-    )
+    warps = min(elements // (1024 if live <= 6 else 512), 16)
+    return Tiles(elements // cols, cols, resident * chip.cores, warps, stages, keep=elements <= 8192)
 
 
 def plan_tiles(chip: Chip, pattern: Pattern, width: int, streamed: int, live: int) -> Tiles:

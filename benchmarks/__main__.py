@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
 import importlib.metadata
 import json
 import re
@@ -15,10 +16,10 @@ import torch
 
 from liger_kernels._runtime import default_device
 
-from . import decoding, losses, ops, report
+from . import charts, decoding, losses, ops, report, training
 from .case import Settings
 
-CASES = [*ops.CASES, *losses.CASES, *decoding.CASES]
+CASES = [*ops.CASES, *losses.CASES, *decoding.CASES, *training.CASES]
 
 
 def _machine(device: torch.device) -> dict[str, str]:
@@ -35,7 +36,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes (default: 5)")
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the harness; the default on a CPU")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where the results go")
-    parser.add_argument("--chart", type=Path, help="also draw the chart, as .svg or .png")
+    parser.add_argument("--charts", type=Path, metavar="DIR", help="also draw ops.svg and steps.svg there")
     parser.add_argument("--load", action="store_true", help="time nothing: report the results already in --json")
     arguments = parser.parse_args()
     chosen = [case for case in CASES if re.search(arguments.only, f"{case.suite}: {case.name}")]
@@ -55,13 +56,16 @@ def main() -> None:
             print(f"[{number}/{len(chosen)}] {case.suite}: {case.name}", end="", file=sys.stderr, flush=True)
             torch.manual_seed(0)
             start, result = time.monotonic(), case.run(settings)
+            if device.type != "cpu":  # the next case may need the memory for other processes
+                gc.collect()
+                getattr(torch, device.type).empty_cache()
             print(f" ({time.monotonic() - start:.0f} s)", file=sys.stderr)
             run["results"].append({"suite": case.suite, "name": case.name, **dataclasses.asdict(result)})
             arguments.json.write_text(json.dumps(run, indent=1) + "\n")
     run = json.loads(arguments.json.read_text())
     print(report.tables(run))
-    if arguments.chart:
-        report.chart(run, arguments.chart)
+    if arguments.charts:
+        charts.draw(run, arguments.charts)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,9 @@ class Settings:
 class Result:
     us: dict[str, float]  # for each contender
     floor_us: float | None = None
-    peak_bytes: dict[str, int | None] = field(default_factory=dict)  # beyond the inputs and their gradients
-    errors: dict[str, float] = field(default_factory=dict)  # relative, against fp64
+    peak_bytes: dict[str, int | None] = field(default_factory=dict)
+    values: dict[str, float] = field(default_factory=dict)  # for each contender, in a suite that times nothing
+    kernels_us: dict[str, float] = field(default_factory=dict)  # where our device time goes
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def weight_gradient_error(tokens: int, width: int, vocabulary: int, s: Settings)
     }
     exact: Any = double.grad
     gradients = ((name, torch.autograd.grad(f(x, weight, target), weight)[0]) for name, f in functions.items() if f)
-    return Result({}, errors={name: ((got - exact).norm() / exact.norm()).item() for name, got in gradients})
+    return Result({}, values={name: ((got - exact).norm() / exact.norm()).item() for name, got in gradients})
 
 
 CASES = [

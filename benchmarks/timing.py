@@ -32,15 +32,20 @@ def wall_us(step: Step, device: torch.device, seconds: float = 0.1) -> float:
     return 1e6 * (once if once > seconds else timed(max(1, int(seconds / once))))
 
 
-def device_us(step: Step, device: torch.device, calls: int = 10) -> float:
-    """Microseconds that a call keeps the device busy: the sum of its kernels' times. Wall time off CUDA and ROCm."""
-    if device.type != "cuda":
-        return wall_us(step, device)
+def kernels_us(step: Step, device: torch.device, calls: int) -> dict[str, float]:
+    """Microseconds that each kernel takes in a call, on CUDA or ROCm."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(calls):
             step()
         synchronize(device)
-    return sum(event.self_device_time_total for event in profile.key_averages()) / calls
+    return {e.key: e.self_device_time_total / calls for e in profile.key_averages() if e.self_device_time_total}
+
+
+def device_us(step: Step, device: torch.device, calls: int = 10) -> float:
+    """Microseconds that a call keeps the device busy: the sum of its kernels' times. Wall time off CUDA and ROCm."""
+    if device.type != "cuda":
+        return wall_us(step, device)
+    return sum(kernels_us(step, device, calls).values())
 
 
 def race(steps: Mapping[str, Step], clock: Clock, device: torch.device, rounds: int) -> dict[str, float]:

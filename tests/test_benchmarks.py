@@ -14,18 +14,19 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_the_harness_writes_results_tables_and_a_chart(tmp_path):
-    results, chart = tmp_path / "results.json", tmp_path / "chart.svg"
-    command = [sys.executable, "-m", "benchmarks", "--small", "--rounds=1", f"--json={results}", f"--chart={chart}"]
+def test_the_harness_writes_results_tables_and_charts(tmp_path):
+    results = tmp_path / "results.json"
+    command = [sys.executable, "-m", "benchmarks", "--small", "--rounds=1", f"--json={results}", f"--charts={tmp_path}"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     rows = json.loads(results.read_text())["results"]
-    assert {row["suite"] for row in rows} >= {"ops", "token", "kernelize", "loss", "decode"}
+    assert {row["suite"] for row in rows} >= {"ops", "token", "kernelize", "loss", "decode", "step", "lengths"}
     for row in rows:
-        assert (row["us"] or row["errors"])["liger_kernels"] > 0
+        assert row["us"]["liger_kernels"] > 0 if row["us"] else "liger_kernels" in row["values"]
         assert f"{row['suite']}: {row['name']}" in run.stderr
         assert f"| {row['name']} |" in run.stdout
-    assert "RMSNorm 16384 x 4096" in chart.read_text()
+    assert "RMSNorm 16384 x 4096" in (tmp_path / "ops.svg").read_text()
+    assert "Qwen3-0.6B" in (tmp_path / "steps.svg").read_text()
 
 
 @pytest.mark.parametrize("name", [name[10:] for name in dir(LigerKernelsBenchmark) if name.startswith("benchmark_")])

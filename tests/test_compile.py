@@ -55,6 +55,10 @@ OPS = {
     "swiglu": (lk.swiglu, tensors(X, X)),
     "packed_geglu": (lk.geglu, tensors(X)),
     "rope": (lk.rope, rotary),
+    "rms_norm_rope": (
+        lambda q, k, cos, sin, *weights: lk.rms_norm_rope(q, k, *weights, cos, sin),
+        lambda n, device: [*rotary(n, device), *tensors((16,), (16,))(n, device)],
+    ),
     "cross_entropy": (lk.LigerCrossEntropyLoss(label_smoothing=0.1), logits),
     "fused_loss": (lambda *t: 3 * lk.liger_fused_linear_cross_entropy(*t, max_bytes=1024), head),
     "log_probs": (lambda *t: lk.linear_log_probs(*t, temperature=0.7, return_entropy=True)[:3], head),

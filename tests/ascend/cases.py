@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 import liger_kernels as lk
+from liger_kernels.ops import sublayers
 from liger_kernels.ops.glu import activated
 
 
@@ -58,6 +59,28 @@ def llama4_vision_rope(new, rows, size):
 
 def fp32_residual(new, m, n):
     return lk.add_rms_norm(new(m, n), new(m, n, dtype=torch.float32), new(n, dtype=torch.float32))
+
+
+def norm_rope(new, rows, size, width=1.0):
+    q, k = (x.transpose(1, 2) for x in attention(new, rows, size))
+    table = new(1, rows, int(size[2] * width), grad=False)
+    return lk.rms_norm_rope(q, k, new(size[2]), new(size[2]), table, table)
+
+
+def rms(new, n):
+    return new(n), (1e-6, 0.0, "llama", "silu", False, None)
+
+
+def projections(new, m, n):
+    return sublayers.normed_linears(new(m, n), rms(new, n), [new(16, n), None])
+
+
+def mlp(new, m, n):
+    return sublayers.gated_mlp(new(m, 16), [new(n, 16), None, new(n, 16), None, new(16, n), None], "silu")
+
+
+def packed_mlp(new, m, n):
+    return sublayers.gated_mlp(new(m, 16), [new(2 * n, 16), None, new(16, n), None], "gelu_tanh")
 
 
 def labels(new, rows):
@@ -110,6 +133,11 @@ TRAINING_STEP = [
     Case("rope_multimodal", multimodal_rope, HEADS[:2]),
     Case("rope_llama4", llama4_rope, HEADS),
     Case("rope_llama4_vision", llama4_vision_rope, [(16, 16, 88)]),
+    Case("norm_rope", norm_rope, [*HEADS, (8, 2, 512)]),
+    Case("norm_rope_partial", lambda *a: norm_rope(*a, width=0.25), HEADS[:3]),
+    Case("projections", projections, HIDDEN),
+    Case("mlp", mlp, INTERMEDIATE),
+    Case("mlp_packed", packed_mlp, [8192]),
     Case("cross_entropy", lambda new, m, n: lk.liger_cross_entropy(new(m, n), labels(new, m)), VOCABULARY),
     Case("cross_entropy_options", cross_entropy_options, [50257]),
     Case("fused_loss", lambda *a: lk.liger_fused_linear_cross_entropy(*head(*a)), VOCABULARY),

@@ -27,6 +27,7 @@ OPS = {
     "norm": lk.rms_norm,
     "glu": lk.swiglu,
     "rope": rotated,
+    "norm_rope": lambda x: lk.rms_norm_rope(x, x, x[0, 0, 0], x[0, 0, 0], x.detach()[:, 0], x.detach()[:, 0])[0],
     "cross_entropy": lambda x: lk.liger_cross_entropy(x.flatten(1), first_class(x)),
     "fused_loss": lambda x: lk.liger_fused_linear_cross_entropy(x.flatten(1), x.flatten(1), first_class(x)),
     "log_probs": lambda x: lk.linear_log_probs(x.flatten(1), x.flatten(1), first_class(x)).log_probs,

@@ -32,6 +32,8 @@ def gradients_of(model):
 
 
 class Case:
+    hooks_everywhere = False
+
     def __init__(self, device, **changes):
         torch.manual_seed(0)
         self.device, self.world = device, dist.get_world_size()
@@ -56,7 +58,8 @@ class Case:
         said = [str(each.message) for each in caught if "without fusing" in str(each.message)]
         assert (unfused in said[0]) if unfused else not said, said
         assert output.logits is None and output.token_accuracy is not None
-        assert {"rope_kernel", "_glu_kernel", "norm_forward_kernel"} <= set(launches), launches
+        assert {"_glu_kernel", "norm_forward_kernel"} <= set(launches), launches
+        assert ("rope_kernel" if self.hooks_everywhere else "norm_rope_kernel") in launches, launches
         dist.all_reduce(loss)
         torch.testing.assert_close(loss / self.world, self.want.loss.detach())
         assert_same_gradients(gradients() if gradients else gradients_of(self.model), self.want_gradients)
@@ -67,12 +70,12 @@ def ddp(device):
     case.check(torch.nn.parallel.DistributedDataParallel(case.model, find_unused_parameters=True))
 
 
-def _fsdp2(device, units, patch_last=False, **changes):
+def _fsdp2(device, units, patch_last=False, inner=(), **changes):
     case = Case(device, **changes)
     model = case.model
     if patch_last:
         liger_kernels.unpatch(model)
-    for unit in (*model.model.layers, *units(model), model):
+    for unit in (*map(model.model.layers[0].get_submodule, inner), *model.model.layers, *units(model), model):
         fully_shard(unit, mesh=case.mesh)
     if patch_last:
         liger_kernels.patch(model)
@@ -94,6 +97,10 @@ def fsdp2_head_alone(device):
 
 def fsdp2_then_patch(device):
     _fsdp2(device, lambda model: [model.lm_head, model.model.norm], patch_last=True)
+
+
+def fsdp2_inner_units(device):
+    _fsdp2(device, lambda model: [], inner=("self_attn", "mlp.up_proj", "post_attention_layernorm"))
 
 
 def fsdp2_tied_group(device):
@@ -164,6 +171,7 @@ def zero3(device):
     from deepspeed.utils import safe_get_full_grad
 
     case = Case(device)
+    case.hooks_everywhere = True
     config = {
         "train_micro_batch_size_per_gpu": 2 // case.world,
         "gradient_clipping": 0.0,

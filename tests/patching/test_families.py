@@ -19,6 +19,9 @@ from .models import MODELS, VISION_MODELS, assert_same_step, batch, build, confi
 MAY_STAY = (
     *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4Attention", "DeepseekV4MLP", "FalconH1MLP"),
     *("Gemma4TextAttention", "Gemma4VisionAttention", "NemotronLayerNorm1P", "NemotronMLP"),
+    *("DeepseekV4DecoderLayer", "FalconH1DecoderLayer", "Gemma4TextDecoderLayer", "GptOssDecoderLayer"),
+    *("GraniteDecoderLayer", "Llama4TextDecoderLayer", "CrossAttentionDecoderLayer", "NemotronDecoderLayer"),
+    *("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer", "Qwen3NextDecoderLayer"),
 )
 FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "_glu_kernel"}
 FORWARD_KERNELS |= {"rope": "rope_kernel", "relu_squared": "_glu_kernel"}
@@ -33,8 +36,12 @@ def test_loss_and_every_gradient(device, launches, name):
     assert not [each for each in report.left if not report.classes[each].endswith(MAY_STAY)], str(report)
     assert report.swapped[""] == "fused_linear_cross_entropy"
 
-    ran, idle, starts = Counter(), set(), {}
-    for path, switch in report.swapped.items():
+    assert_same_step(ours, plain, inputs)
+    assert ("norm_rope_kernel" in launches) == any("q_norm" in note for note in report.swapped.values())
+
+    ran, idle, starts = Counter(), set(), {}  # with these hooks every module runs by itself
+    switches = {path: note.partition(",")[0] for path, note in report.swapped.items()}
+    for path, switch in switches.items():
         if switch in FORWARD_KERNELS:
 
             def after(module, *_, path=path, switch=switch):
@@ -47,7 +54,7 @@ def test_loss_and_every_gradient(device, launches, name):
 
     output = assert_same_step(ours, plain, inputs)
     assert output.logits is None
-    assert not idle and set(ran) == set(report.swapped.values()) & set(FORWARD_KERNELS)
+    assert not idle and set(ran) == set(switches.values()) & set(FORWARD_KERNELS)
     assert [kernel for kernel in launches if "token" in kernel]
     if name in VISION_MODELS:
         assert any(p.grad.any() for n, p in ours.named_parameters() if "vis" in n and p.grad is not None)
@@ -145,7 +152,9 @@ def test_applying_before_the_model_is_built(device, launches, tmp_path, name):
     patching.MODEL_TYPE_TO_APPLY_LIGER_FN[name]()
     ours = type(plain).from_pretrained(tmp_path, experts_implementation="eager").to(device).train()
     assert assert_same_step(ours, plain, batch(name, device)).logits is None
-    assert {"norm_forward_kernel", "rope_kernel", "_glu_kernel"} <= set(launches)
+    assert {"norm_forward_kernel", "norm_rope_kernel" if name == "gemma3" else "rope_kernel", "_glu_kernel"} <= set(
+        launches
+    )
 
     launches.clear()
     other = build("mistral", device)
@@ -164,7 +173,7 @@ def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path)
     plain.save_pretrained(tmp_path)
     ours = patching.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, rope=False, geglu=True).to(device).train()
     assert assert_same_step(ours, plain, inputs).logits is None
-    assert "_glu_kernel" in launches and "rope_kernel" not in launches
+    assert "_glu_kernel" in launches and not [kernel for kernel in launches if "rope" in kernel]
     assert patching.AutoLigerKernelForCausalLM.from_config(config_of("qwen3")).to(device)(**inputs).logits is None
     assert build("qwen3", device)(**inputs).logits is not None
 
@@ -173,7 +182,8 @@ def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path)
 def test_each_switch_takes_effect(switch):
     off = dict.fromkeys(("rope", "rms_norm", "layer_norm", "geglu", "fused_linear_cross_entropy"), False)
     report = patching.apply_liger_kernel_to_gemma3(**off | {switch: True}, model=build("gemma3"))
-    assert set(report.swapped.values()) == {switch.replace("geglu", "glu")}
+    fused = {"fuse_layers, residual + norm"} if switch == "rms_norm" else set()
+    assert set(report.swapped.values()) == {switch.replace("geglu", "glu")} | fused
     assert len({reason for reason in report.left.values() if reason.endswith("is off")}) == 4
 
 

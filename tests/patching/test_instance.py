@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import subprocess
 import sys
 
@@ -11,13 +12,15 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import nn
-from transformers.models.llama import modeling_llama
+from transformers.models.qwen3 import modeling_qwen3
 
 import liger_kernels
 
+from ..oracle import as_tuple
 from .models import assert_same_gradients, assert_same_step, batch, build, pair, step
 
 KERNELS = {"norm_forward_kernel", "rope_kernel", "_glu_kernel"}
+WITH_HEAD_NORMS = {"norm_forward_kernel", "norm_rope_kernel", "_glu_kernel"}
 UNFUSED = "The loss is computed from all the logits"
 FUSES = pytest.mark.filterwarnings(f"error:{UNFUSED}")
 
@@ -97,20 +100,21 @@ def test_gradient_checkpointing(device, launches, reentrant):
     plain, ours = pair("qwen3", device)
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_step(ours, plain, batch(device=device))
-    assert launches.count("rope_kernel") == 3
+    assert launches.count("norm_rope_kernel") == 3
 
 
+@pytest.mark.parametrize("watched", ["Norm|MLP", "DecoderLayer"])  # the second leaves the layers fused
 @pytest.mark.parametrize("autocast", [True, False])
 @pytest.mark.parametrize("name", ["qwen3", "gemma3"])
-def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(device, name, autocast):
+def test_bf16_is_as_close_to_fp32_as_the_plain_model_is(device, name, autocast, watched):
     (plain, ours), inputs = pair(name, device), batch(name, device)
     exact = torch.cat([gradient.flatten() for gradient in step(plain, inputs)[1].values()])
     errors, dtypes = [], []
     for model in (ours, plain):
         dtypes.append(seen := [])
         for module in model.modules():
-            if "Norm" in type(module).__name__ or "MLP" in type(module).__name__:
-                module.register_forward_hook(lambda *args, seen=seen: seen.append(args[-1].dtype))
+            if re.search(watched, type(module).__name__):
+                module.register_forward_hook(lambda *args, seen=seen: seen.append(as_tuple(args[-1])[0].dtype))
         (model if autocast else model.bfloat16()).zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = model(**inputs).loss
@@ -128,7 +132,7 @@ def test_torch_compile_makes_one_graph(device, launches, name):
     torch._dynamo.reset()
     ours.compile(fullgraph=True, backend="aot_eager" if device.type == "cpu" else "inductor")
     output = assert_same_step(ours, plain, inputs | {"return_token_accuracy": name == "qwen3"})
-    assert output.logits is None and KERNELS <= set(launches)
+    assert output.logits is None and (WITH_HEAD_NORMS if name == "qwen3" else KERNELS) <= set(launches)
     assert name != "qwen3" or output.token_accuracy is not None
     with torch._dynamo.config.patch(error_on_recompile=True):
         step(ours, inputs | {"return_token_accuracy": name == "qwen3"})
@@ -192,7 +196,7 @@ def test_device_map_with_offload(device, launches, tmp_path, patch_first):
         liger_kernels.patching.apply_liger_kernel_to_llama()
     ours = type(plain).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload").train()
     if not patch_first:
-        assert not liger_kernels.patch(ours).left
+        assert list(liger_kernels.patch(ours).left) == ["model.layers.0"]  # a hook fetches each part's weight
     assert ours.lm_head.weight.is_meta
     (got, got_gradients), (want, want_gradients) = step(ours, inputs), step(plain, inputs)
     torch.testing.assert_close(got.loss, want.loss)
@@ -242,13 +246,15 @@ def test_kernelize(device, launches, patch_first):
     assert assert_same_step(ours, plain, inputs).logits is not None
 
 
-@pytest.mark.parametrize("owner", ["LlamaRMSNorm", "LlamaMLP", "LlamaAttention", "LlamaForCausalLM", "rotary"])
+@pytest.mark.parametrize("owner", ["RMSNorm", "MLP", "Attention", "DecoderLayer", "ForCausalLM", "rotary"])
 def test_what_another_tool_replaces_later_takes_effect(device, monkeypatch, owner):
     """As sequence parallelism does with attention."""
-    (plain, ours), inputs = pair("llama", device), batch(device=device)
+    (plain, ours), inputs = pair("qwen3", device), batch(device=device)
     before = plain(**inputs).loss
     where = (
-        (modeling_llama, "apply_rotary_pos_emb") if owner == "rotary" else (getattr(modeling_llama, owner), "forward")
+        (modeling_qwen3, "apply_rotary_pos_emb")
+        if owner == "rotary"
+        else (getattr(modeling_qwen3, f"Qwen3{owner}"), "forward")
     )
     original = getattr(*where)
 
@@ -256,7 +262,7 @@ def test_what_another_tool_replaces_later_takes_effect(device, monkeypatch, owne
         result = original(*args, **kwargs)
         if isinstance(result, transformers.utils.ModelOutput):
             return type(result)(loss=2 * result.loss)
-        return (2 * result[0], result[1]) if isinstance(result, tuple) else 2 * result
+        return (2 * result[0], result[1]) if isinstance(result, tuple) else 2 * result + 1
 
     monkeypatch.setattr(*where, replaced)
     assert not torch.isclose(assert_same_step(ours, plain, inputs).loss, before)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from liger_kernels import patching
+from liger_kernels.losses import _inputs
 from liger_kernels.patching.logits import Logits
 from liger_kernels.patching.loss import Call
 
@@ -69,7 +70,7 @@ def test_generation(device, launches):
         for model in (ours, plain)
     )
     torch.testing.assert_close((got.sequences, got.logits), (want.sequences, want.logits))
-    assert "rope_kernel" in launches
+    assert "norm_rope_kernel" in launches
 
 
 def test_logits_to_keep_positional_labels_and_tuples(device):
@@ -235,8 +236,22 @@ def test_the_stand_in_is_right_for_any_use(device, use):
     head, hidden = nn.Linear(8, 7, device=device), torch.randn(2, 4, 8, device=device)
     want = USES[use](head(hidden))
     labels = torch.randint(5, want.shape[:-1], device=device)
-    call = Call(head, True, {}, None)
+    call = Call(head, True, {}, None, labels)
     lazy = call.lm_head(hidden)
     assert isinstance(lazy, Logits)
     got = call.loss_function(USES[use](lazy), None, None, shift_labels=labels)
     torch.testing.assert_close(got, F.cross_entropy(want.flatten(0, 1), labels.flatten()))
+
+
+@pytest.mark.parametrize(("ignored", "skips"), [(0, False), (5, True)])
+def test_labels_are_counted_before_the_layers_run(device, monkeypatch, ignored, skips):
+    """So that the loss makes the host wait only where that saves work, or names a bad label."""
+    (plain, ours), ids, calls = pair("llama", device), torch.randint(3, 60, (1, 9), device=device), []
+    checked = _inputs.checked_labels
+    monkeypatch.setattr(_inputs, "checked_labels", lambda *a: calls.append(a[-1]) or checked(*a))
+    labels = ids.masked_fill(torch.arange(9, device=device) < ignored, -100)
+    assert_same_step(ours, plain, {"input_ids": ids, "labels": labels})
+    assert calls == [skips]
+    for bad in (64, -1):
+        with pytest.raises(ValueError, match=f"holds {bad}"):
+            ours(ids, labels=labels.index_fill(1, torch.tensor(8, device=device), bad))

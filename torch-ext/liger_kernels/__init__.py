@@ -17,6 +17,7 @@ from .nn import (
 )
 from .ops.glu import geglu, glu, swiglu
 from .ops.norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
+from .ops.norm_rope import rms_norm_rope
 from .ops.rope import (
     liger_llama4_text_rotary_pos_emb,
     liger_llama4_vision_rotary_pos_emb,
@@ -56,6 +57,7 @@ __all__ = [
     "patching",
     "register_layers",
     "rms_norm",
+    "rms_norm_rope",
     "rope",
     "swiglu",
     "unpatch",

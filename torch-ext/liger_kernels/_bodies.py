@@ -6,6 +6,7 @@ Every answer is a tuple of constants, which torch.compile takes as it stands, or
 import inspect
 import itertools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ._probe import in_isolation, noise, run, same, stand_in
 from .ops._tiles import ACTIVATIONS
 from .ops.norm import formula as norm_formula
 from .ops.rope import formula as rope_formula
+from .ops.rope import promoted
 
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
@@ -195,6 +197,20 @@ def rotary_body(cls: type) -> Any:
     return _rotary(cls)
 
 
+def rotary_arguments(body: tuple[Any, ...], q: Any, k: Any, cos: Tensor, sin: Tensor, axis: int | None) -> Any:
+    """What `rotate` takes after q and k to do as that body does."""
+    halved, partial, per_pair, interleaved, reverse, rule, default_axis = body
+    if halved:
+        cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
+    if rule == "promoted":
+        q_dtype, k_dtype = promoted(q, cos, sin), promoted(k, cos, sin)
+    else:
+        q_dtype, k_dtype = q.dtype, (k if rule == "own" else q).dtype
+    turned = cos.shape[-1] * (1 + per_pair) if partial else q.shape[-1]
+    options = (default_axis if axis is None else axis, turned, per_pair, interleaved, reverse, -1, -1)
+    return cos, sin, q_dtype, k_dtype, options
+
+
 @torch.compiler.assume_constant_result
 def mlp_body(cls: type) -> Any:
     """Whether gate and up share a projection, the attribute that holds the activation, or else the activation."""
@@ -204,6 +220,12 @@ def mlp_body(cls: type) -> Any:
 def hooks_of(module: nn.Module) -> list[Any]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in tables for hook in table.values()]
+
+
+def has_global_hooks() -> bool:
+    tables = nn.modules.module
+    forward = tables._global_forward_hooks or tables._global_forward_pre_hooks
+    return bool(forward or tables._global_backward_hooks or tables._global_backward_pre_hooks)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -221,8 +243,13 @@ def activation_of(function: Any) -> str | None:
     cls = type(function)
     if cls.__module__ not in ("torch.nn.modules.activation", "transformers.activations"):
         return None
-    if (function._forward_hooks or function._forward_pre_hooks or function._backward_hooks) and is_watched(function):
+    hooked = function._forward_hooks or function._forward_pre_hooks or function._backward_hooks
+    if has_global_hooks() or ((hooked or function._backward_pre_hooks) and is_watched(function)):
         return None
+    own = function.__dict__  # a forward from accelerate or from kernels computes the same
+    if "forward" in own and "_hf_hook" not in own:
+        if not (hasattr(cls, "kernel_layer_name") and isinstance(function.forward, MethodType)):
+            return None
     if cls is nn.GELU:
         return "gelu_tanh" if function.approximate == "tanh" else "gelu"
     return _ACTIVATION_CLASSES.get(cls.__name__)

@@ -12,11 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ._bodies import ACTIVATION_KEYS, activation_of, mlp_body, norm_body, original_function, rotary_body
+from ._bodies import (
+    ACTIVATION_KEYS,
+    activation_of,
+    mlp_body,
+    norm_body,
+    original_function,
+    rotary_arguments,
+    rotary_body,
+)
 from .losses.causal_lm import LigerForCausalLMLoss
 from .ops.glu import activated, glu
 from .ops.norm import norm
-from .ops.rope import promoted, rope, rotate
+from .ops.rope import rope, rotate
 
 __all__ = [
     "LigerForCausalLMLoss",
@@ -109,19 +117,6 @@ class LigerRMSNormGated(_Layer):
 _LLAMA_ROTARY = (False, False, False, False, False, "promoted", 1)
 
 
-def _rotary(body: tuple[Any, ...], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, axis: int | None) -> Any:
-    halved, partial, per_pair, interleaved, reverse, rule, default_axis = body
-    if halved:
-        cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
-    if rule == "promoted":
-        q_dtype, k_dtype = promoted(q, cos, sin), promoted(k, cos, sin)
-    else:
-        q_dtype, k_dtype = q.dtype, (k if rule == "own" else q).dtype
-    turned = cos.shape[-1] * (1 + per_pair) if partial else q.shape[-1]
-    options = (default_axis if axis is None else axis, turned, per_pair, interleaved, reverse, -1, -1)
-    return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
-
-
 class liger_rotary_pos_emb_layer(_Layer):
     """For the `rotary_pos_emb` hook: Llama's `apply_rotary_pos_emb`."""
 
@@ -131,7 +126,7 @@ class liger_rotary_pos_emb_layer(_Layer):
         if body is None:
             return _original(self, *arguments)
         try:
-            return _rotary(body, q, k, cos, sin, unsqueeze_dim)
+            return rotate(q, k, *rotary_arguments(body, q, k, cos, sin, unsqueeze_dim))
         except ValueError as error:
             return _original(self, *arguments, refused=error)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..losses import causal_lm, cross_entropy, log_probs
-from ..ops import glu, norm, rope
+from ..ops import glu, norm, norm_rope, rope, sublayers
 from .inputs import Inputs
 
 EPS = 1e-6
@@ -41,6 +41,20 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     return [x * cos[:, None] + torch.cat((-x[..., half:], x[..., :half]), -1) * sin[:, None] for x in (q, k)]
 
 
+def _norm_rope(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    return _rope(_rms_norm(q, q_weight), _rms_norm(k, k_weight), cos, sin)
+
+
+def _residual_mlp(x: Tensor, residual: Tensor, weight: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    y, total = _add_rms_norm(x, residual, weight)
+    return total + F.linear(F.silu(F.linear(y, gate)) * F.linear(y, up), down)
+
+
+def _our_residual_mlp(x: Tensor, residual: Tensor, weight: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    rms = weight, (EPS, 0.0, "llama", "silu", False, None)
+    return sublayers.residual_mlp(x, residual, rms, (gate, None, up, None, down, None), "silu", True)
+
+
 def _multimodal_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: list[int]) -> list[Tensor]:
     def mixed(table: Tensor) -> Tensor:
         return torch.cat([part[i % 3] for i, part in enumerate(table.split(2 * sections, -1))], -1)
@@ -68,6 +82,17 @@ def _rope_inputs(new: Inputs, *axes: int) -> tuple[Tensor, ...]:
     angles = new.angles(*axes, new.batch, new.tokens).tile(2)
     q, k = (x.transpose(1, 2) for x in new.q_and_k())
     return q, k, new.constant(angles.cos()), new.constant(angles.sin())
+
+
+def _norm_rope_inputs(new: Inputs) -> tuple[Tensor, ...]:
+    q, k, cos, sin = _rope_inputs(new)
+    return q, k, new(new.head_size), new(new.head_size), cos, sin
+
+
+def _mlp_inputs(new: Inputs) -> tuple[Tensor, ...]:
+    shapes = (new.intermediate, new.hidden), (new.intermediate, new.hidden), (new.hidden, new.intermediate)
+    weights = (new(*shape, scale=shape[1] ** -0.5) for shape in shapes)
+    return new.rows(new.hidden), new.rows(new.hidden), new(new.hidden), *weights
 
 
 def _multimodal_inputs(new: Inputs) -> tuple[Any, ...]:
@@ -121,6 +146,7 @@ OPS = [
     ),
     Op("geglu", _gate_and_up, glu.geglu, lambda gate, up: F.gelu(gate, approximate="tanh") * up),
     Op("glu", _gate_and_up, lambda gate, up: glu.glu(gate, up, activation="gelu"), lambda gate, up: F.gelu(gate) * up),
+    Op("patch[residual + norm + MLP]", _mlp_inputs, _our_residual_mlp, _residual_mlp),
     Op(
         "rope",
         _rope_inputs,
@@ -128,6 +154,7 @@ OPS = [
         _rope,
         lambda npu, q, k, cos, sin: [npu.npu_rotary_mul(x, cos[:, None], sin[:, None]) for x in (q, k)],
     ),
+    Op("rms_norm_rope", _norm_rope_inputs, norm_rope.rms_norm_rope, _norm_rope),
     Op("liger_multimodal_rotary_pos_emb", _multimodal_inputs, rope.liger_multimodal_rotary_pos_emb, _multimodal_rope),
     Op(
         "liger_llama4_text_rotary_pos_emb",

@@ -1,6 +1,6 @@
 """Device facts, the tile planner and the launcher: the only place that names a backend."""
 
-from .device import Chip, autocast_dtype, chip, default_device, device_guard, may_wait, planned, reset
+from .device import Chip, autocast_dtype, chip, default_device, device_guard, may_wait, planned, read_later, reset
 from .dispatch import AUTOGRAD, DIRECT, FORMULA, apply, first_order_only, opaque, route
 from .language import jit, tl
 from .launch import Launch
@@ -35,6 +35,7 @@ __all__ = [
     "opaque",
     "plan_tiles",
     "planned",
+    "read_later",
     "reset",
     "route",
     "row_stride",

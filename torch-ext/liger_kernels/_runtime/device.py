@@ -124,6 +124,21 @@ def may_wait(device: torch.device) -> bool:
     return not (capturing and capturing())
 
 
+def read_later(values: torch.Tensor) -> Callable[[], list[Any]]:
+    """Starts a copy to the host. Reading it waits for that copy alone, and not for the work that is queued since."""
+    if values.device.type == "cpu" or values.device.type not in KERNEL_DEVICES:
+        return values.tolist
+    with device_guard(values.device):
+        copy, done = values.to("cpu", non_blocking=True), getattr(torch, values.device.type).Event()
+        done.record()
+
+    def read() -> list[Any]:
+        done.synchronize()
+        return copy.tolist()
+
+    return read
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast gives a matmul on `device`, or None where it is off."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):

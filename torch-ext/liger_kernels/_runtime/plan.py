@@ -18,6 +18,7 @@ class Pattern(enum.Enum):
     MAP = enum.auto()  # elements are independent
     ROWS = enum.auto()  # reduces each row, so it wants the row whole
     HEADS = enum.auto()  # a token's heads, whole if they fit, all combined with one row of a table
+    HEAD_SUMS = enum.auto()  # the same, and sums over the tokens, so it wants few programs
     SUMS = enum.auto()  # also sums over rows, in registers, so it wants few programs
     STREAM = enum.auto()  # reduces rows that are too long for any tile
     COLUMNS = enum.auto()  # reduces each column of a few hundred rows
@@ -81,6 +82,8 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     if pattern is Pattern.HEADS:
         elements = max(cols, 4096 if live <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
         return Tiles(elements // cols, cols, _MAX_GPU_GRID, min(max(2, elements // 1024), 16))
+    if pattern is Pattern.HEAD_SUMS:
+        return Tiles(max(1, 2048 // cols), cols, 4 * chip.cores, 4, 3)
     if pattern is Pattern.ROWS:
         # 32 or more live elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
         # warps and 1.76 with 16.

@@ -1,11 +1,12 @@
 """Checking what a loss is given, and putting it in the form that the ops take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait
+from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait, read_later
 from ..ops.linear_stats import MAX_BYTES, Head
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -56,6 +57,24 @@ def checked_labels(
             f"target holds {target[bad][0].item()}, which is neither in [0, {vocabulary}) nor ignore_index"
         )
     return labels, live.nonzero()[:, 0] if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
+
+
+def foresee(labels: Any, ignore_index: int) -> Callable[[int], bool]:
+    """Counts the labels ahead of the loss. The result tells, for a vocabulary's size, if the loss should wait for them.
+
+    It need not where all are valid and too few are ignored for skipping to pay.
+    """
+    countable = type(labels) is Tensor and labels.dtype == torch.int64 and isinstance(ignore_index, int)
+    if not countable or not may_wait(labels.device) or not labels.numel():
+        return lambda _: True
+    ignored = labels == ignore_index
+    read = read_later(torch.stack((ignored.sum(), *labels.masked_fill(ignored, 0).aminmax())))
+
+    def worth_waiting(vocabulary: int) -> bool:
+        n_ignored, least, most = read()
+        return n_ignored > labels.numel() * _WORTH_SKIPPING or least < 0 or most >= vocabulary
+
+    return worth_waiting
 
 
 def checked_head(

@@ -27,7 +27,7 @@ def rms_norm_forward(
         y = liger_rms_norm(X, W, eps, offset, casting_mode)
         rstd = (X.to(torch.promote_types(X.dtype, torch.float32)).square().mean(-1) + eps).rsqrt()
     else:
-        y, _, rstd = norm._forward(X, None, None, W, None, True, *_options(W, eps, offset, casting_mode))
+        y, _, rstd = norm.forward_pass(X, None, None, W, None, True, *_options(W, eps, offset, casting_mode))
     return y, X.reshape(rstd.numel(), X.shape[-1]), rstd.flatten(), 0, 0, casting_mode
 
 
@@ -58,7 +58,7 @@ def rms_norm_backward(
     dw_dtype = None if W is None or needs_dw is False else W.dtype
     options = _options(W, 0.0, offset, casting_mode)
     if route(x, dy, W, rstd) != FORMULA:
-        dx, _, dw, _ = norm._backward(x, dy, None, None, W, rstd[None], dw_dtype, None, *options)
+        dx, _, dw, *_ = norm.backward_pass(x, dy, None, None, W, rstd[None], dw_dtype, None, False, *options)
         return dx.view(dY.shape), dw
     unit, dy = x * rstd[:, None], dy.to(rstd.dtype)
     d_unit = dy if W is None else dy * (W.to(rstd.dtype) + offset)

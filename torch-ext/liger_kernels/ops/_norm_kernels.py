@@ -140,11 +140,14 @@ def norm_row_means_kernel(
 
 @jit
 def norm_backward_kernel(
-    X, DY, DH, GATE, W, STATS, MEANS, DX, D_GATE, PARTS, n_rows, x_stride, dy_stride, dh_stride, gate_stride, offset,
+    X, DY, DH, GATE, W, STATS, MEANS, DX, D_GATE, Y, PARTS, n_rows, x_stride, dy_stride, dh_stride, gate_stride, offset,
     WIDTH: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, SUM_DW: tl.constexpr, SUM_DB: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr, KEEP: tl.constexpr,
+    ROUND: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr, KEEP: tl.constexpr,
 ):  # fmt: skip
-    """A program keeps to one column tile, and leaves its share of the parameters' gradients in a row of PARTS."""
+    """A program keeps to one column tile, and leaves its share of the parameters' gradients in a row of PARTS.
+
+    Y gets the forward's result again, for a norm with neither a bias nor a gate.
+    """
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     share, shares = tl.program_id(0) // ACROSS, tl.num_programs(0) // ACROSS
     cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
@@ -157,6 +160,8 @@ def norm_backward_kernel(
         x, rstd = _normalized(X, STATS, n_rows, x_stride, rows, live, cols, mask, CENTER)
         dy = load(DY + rows * dy_stride + cols, mask)
         w = kept if KEEP else _scale(W, cols, offset, WIDTH)
+        if Y is not None:
+            store(Y + rows * WIDTH + cols, (rounded(x, X) if ROUND else x) * w, mask)
         if GATE is not None:
             factor, slope = activate(load(GATE + rows * gate_stride + cols, mask), ACTIVATION)
             store(D_GATE + rows * WIDTH + cols, dy * x * w * slope, mask)

@@ -98,37 +98,13 @@ def rope_kernel(
             if REVERSE:
                 sin1, sin2 = -sin1, -sin2
             _turn(
-                q,
-                q_out,
-                q_head,
-                q_out_head,
-                pairs,
-                channels,
-                cos1,
-                cos2,
-                sin1,
-                sin2,
-                Q_HEADS,
-                Q_ROWS,
-                HALF,
-                INTERLEAVED,
-            )
+                q, q_out, q_head, q_out_head, pairs, channels, cos1, cos2, sin1, sin2,
+                Q_HEADS, Q_ROWS, HALF, INTERLEAVED,
+            )  # fmt: skip
             _turn(
-                k,
-                k_out,
-                k_head,
-                k_out_head,
-                pairs,
-                channels,
-                cos1,
-                cos2,
-                sin1,
-                sin2,
-                K_HEADS,
-                K_ROWS,
-                HALF,
-                INTERLEAVED,
-            )
+                k, k_out, k_head, k_out_head, pairs, channels, cos1, cos2, sin1, sin2,
+                K_HEADS, K_ROWS, HALF, INTERLEAVED,
+            )  # fmt: skip
         if 2 * HALF < SIZE:
             _pass_on(q, q_out, q_head, q_out_head, Q_HEADS, Q_ROWS, 2 * HALF, SIZE, COLS)
             _pass_on(k, k_out, k_head, k_out_head, K_HEADS, K_ROWS, 2 * HALF, SIZE, COLS)

@@ -47,10 +47,10 @@ def _check(gate: Any, up: Any, activation: str, packed: bool) -> None:
 
 @jit
 def _glu_kernel(
-    GATE, UP, DY, OUT, D_UP, n_rows, width, gate_stride, up_stride, dy_stride, out_stride,
+    GATE, UP, DY, OUT, D_UP, Y, n_rows, width, gate_stride, up_stride, dy_stride, out_stride,
     ACTIVATION: tl.constexpr, PACKED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """The forward into OUT; with DY, the backward, and OUT is the gate's gradient."""
+    """The forward into OUT; with DY, the backward: OUT is the gate's gradient, and Y the forward's result again."""
     if PACKED:
         UP, D_UP = GATE + width, OUT + width
     across = tl.cdiv(width, COLS)
@@ -66,20 +66,23 @@ def _glu_kernel(
             dy = load(DY + rows * dy_stride + cols, mask)
             out = dy * slope
         if UP is not None:
-            out *= load(UP + rows * up_stride + cols, mask)
+            up = load(UP + rows * up_stride + cols, mask)
+            out *= up
+            if Y is not None:
+                store(Y + rows * width + cols, y * up, mask)
             if DY is not None:
                 store(D_UP + rows * out_stride + cols, dy * y, mask)
         store(OUT + rows * out_stride + cols, out, mask)
 
 
 @planned
-def _plan(gate: Any, up: Any, dy: Any, activation: str, packed: bool) -> Launch:
+def _plan(gate: Any, up: Any, dy: Any, activation: str, packed: bool, again: bool = False) -> Launch:
     gate, up, dy = (t and Spec(*t) for t in (gate, up, dy))
     _check(gate, up, activation, packed)
     n_rows, width = math.prod(gate.shape[:-1]), gate.shape[-1] // (2 if packed else 1)
     (gate_stride, up_stride, dy_stride), copy = as_matrices(gate, up, dy)
     itemsize = max(t.dtype.itemsize for t in (gate, up) if t)
-    tiles = plan_tiles(chip(gate.device), Pattern.MAP, width, itemsize * (5 if dy else 3), 6 if dy else 3)
+    tiles = plan_tiles(chip(gate.device), Pattern.MAP, width, itemsize * (5 + again if dy else 3), 6 if dy else 3)
     return Launch(
         _glu_kernel, gate.device, tiles, tiles.grid(ceil_div(n_rows, tiles.rows) * ceil_div(width, tiles.cols)), copy,
         n_rows=n_rows, width=width, gate_stride=gate_stride, up_stride=gate_stride if packed else up_stride,
@@ -96,24 +99,27 @@ def _output(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> T
 
 
 @opaque("glu_forward(Tensor gate, Tensor? up, str activation, bool packed) -> Tensor", _output)
-def _forward(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
+def forward_pass(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
     launch = _plan(spec(gate), spec(up), None, activation, packed)
     y = _output(gate, up, activation, packed)
-    launch(gate, up, None, y, None)
+    launch(gate, up, None, y, None, None)
     return y
 
 
-def _gradients(gate: Tensor, up: Tensor | None, *_: Any) -> tuple[Tensor, Tensor | None]:
-    return empty_like(gate), None if up is None else empty_like(up)
+def _gradients(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, packed: bool, again: bool) -> Any:
+    return empty_like(gate), None if up is None else empty_like(up), empty_like(dy) if again else None
 
 
 @opaque(
-    "glu_backward(Tensor gate, Tensor? up, Tensor dy, str activation, bool packed) -> (Tensor, Tensor?)", _gradients
+    "glu_backward(Tensor gate, Tensor? up, Tensor dy, str activation, bool packed, bool again)"
+    " -> (Tensor, Tensor?, Tensor?)",
+    _gradients,
 )
-def _backward(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, packed: bool) -> tuple[Tensor, Any]:
-    d_gate, d_up = _gradients(gate, up)
-    _plan(spec(gate), spec(up), spec(dy), activation, packed)(gate, up, dy, d_gate, d_up)
-    return d_gate, d_up
+def backward_pass(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, packed: bool, again: bool) -> Any:
+    """The gradients of gate and up, then the forward's result if it is wanted `again`."""
+    outputs = _gradients(gate, up, dy, activation, packed, again)
+    _plan(spec(gate), spec(up), spec(dy), activation, packed, again)(gate, up, dy, *outputs)
+    return outputs
 
 
 class _GLU(torch.autograd.Function):
@@ -121,13 +127,14 @@ class _GLU(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.options = activation, packed
-        return _forward(gate, up, activation, packed)
+        return forward_pass(gate, up, activation, packed)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_order_only("glu")
-        gate, up = ctx.saved_tensors
-        return *_backward(gate, up, dy, *ctx.options), None, None
+        (gate, up), (activation, packed) = ctx.saved_tensors, ctx.options
+        d_gate, d_up, _ = backward_pass(gate, up, dy, activation, packed, False)
+        return d_gate, d_up, None, None
 
 
 def _glu(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
@@ -137,7 +144,7 @@ def _glu(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tens
         return formula(gate, up, activation, packed)
     if way == AUTOGRAD:
         return apply(_GLU, gate, up, activation, packed)
-    return _forward(gate, up, activation, packed)
+    return forward_pass(gate, up, activation, packed)
 
 
 def glu(gate: Tensor, up: Tensor | None = None, *, activation: str) -> Tensor:

@@ -106,7 +106,7 @@ _OPTIONS = "float eps, float offset, str rounding, str activation, bool center, 
     " -> (Tensor, Tensor?, Tensor?)",
     _outputs,
 )
-def _forward(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, keep: bool, *options: Any) -> Any:
+def forward_pass(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, keep: bool, *options: Any) -> Any:
     """The output, the sum with the residual if there is one, and if `keep` the statistics for the backward."""
     launch = _plan_forward(spec(x), spec(residual), spec(gate), spec(weight), spec(bias), options, keep)
     y, h, stats = _outputs(x, residual, gate, weight, bias, keep, *options)
@@ -114,15 +114,23 @@ def _forward(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe
     return y, h, stats
 
 
+def plan_sum_of_parts(device: torch.device, n_parts: int, width: int) -> Launch:
+    tiles = plan_tiles(chip(device), Pattern.COLUMNS, width, 4, 2)
+    return Launch(
+        sum_parts_kernel, device, tiles, tiles.grid(ceil_div(width, tiles.cols)),
+        n_parts=n_parts, WIDTH=width, ROWS=tiles.rows, COLS=tiles.cols,
+    )  # fmt: skip
+
+
 @planned
 def _plan_backward(
-    x: Any, dy: Any, dh: Any, gate: Any, weight: Any, dw: torch.dtype | None, db: torch.dtype | None, options: Options
+    x: Any, dy: Any, dh: Any, gate: Any, weight: Any, rest: tuple[Any, ...]
 ) -> tuple[Launch | None, Launch, Launch | None, tuple[int, int]]:
     x, dy, dh, gate, weight = (t and Spec(*t) for t in (x, dy, dh, gate, weight))
-    _, offset, _, activation, center, _ = options
+    dw, db, again, _, offset, rounding, activation, center, _ = rest
     n_rows, width, target = math.prod(x.shape[:-1]), x.shape[-1], chip(x.device)
     shared = {"n_rows": n_rows, "offset": float(offset), "WIDTH": width, "CENTER": center, "ACTIVATION": activation}
-    streamed = _itemsize(x, dy, gate) * (3 + bool(dh) + 2 * bool(gate))
+    streamed = _itemsize(x, dy, gate) * (3 + bool(dh) + 2 * bool(gate) + again)
     live = 4 + bool(dh) + 4 * bool(gate) + bool(db) + center
     tiles = plan_tiles(target, Pattern.SUMS, width, streamed, live)
 
@@ -132,52 +140,53 @@ def _plan_backward(
     shared.update(x_stride=x_stride, dy_stride=dy_stride, gate_stride=gate_stride, ROWS=tiles.rows, COLS=tiles.cols)
     main = Launch(
         norm_backward_kernel, x.device, tiles, shares * across, copy, **shared,
-        dh_stride=dh_stride, SUM_DW=bool(dw), SUM_DB=bool(db), STAGES=tiles.stages, KEEP=tiles.keep,
+        dh_stride=dh_stride, SUM_DW=bool(dw), SUM_DB=bool(db), ROUND=again and rounding == "llama",
+        STAGES=tiles.stages, KEEP=tiles.keep,
     )  # fmt: skip
-    means = total = None
+    means = None
     if across > 1:
         programs = plan_tiles(target, Pattern.ROWS, width, streamed, live).grid(ceil_div(n_rows, tiles.rows))
         means = Launch(norm_row_means_kernel, x.device, tiles, programs, as_matrices(x, dy, gate, weight)[1], **shared)
-    if dw or db:
-        tall = plan_tiles(target, Pattern.COLUMNS, width, 4, 2)
-        total = Launch(
-            sum_parts_kernel, x.device, tall, tall.grid(ceil_div(width, tall.cols)),
-            n_parts=shares, WIDTH=width, ROWS=tall.rows, COLS=tall.cols,
-        )  # fmt: skip
+    total = plan_sum_of_parts(x.device, shares, width) if dw or db else None
     return means, main, total, (shares * (bool(dw) + bool(db)), width)
 
 
 def _gradients(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, stats: Tensor, *rest: Any) -> Any:
     dw, db = (None if dtype is None else x.new_empty(x.shape[-1], dtype=dtype) for dtype in rest[:2])
-    return empty_like(x), None if gate is None else empty_like(gate), dw, db
+    return empty_like(x), None if gate is None else empty_like(gate), dw, db, empty_like(dy) if rest[2] else None
 
 
 @opaque(
     "norm_backward(Tensor x, Tensor dy, Tensor? dh, Tensor? gate, Tensor? weight, Tensor stats, ScalarType? dw,"
-    f" ScalarType? db, {_OPTIONS}) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    f" ScalarType? db, bool again, {_OPTIONS}) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _gradients,
 )
-def _backward(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, stats: Tensor, *rest: Any) -> Any:
-    """`rest` is the dtypes of the weight's and the bias's gradients (None where not wanted), then the options."""
-    plan = _plan_backward(spec(x), spec(dy), spec(dh), spec(gate), spec(weight), rest[0], rest[1], rest[2:])
-    find_means, main, sum_parts, parts_shape = plan
-    dx, d_gate, dw, db = _gradients(x, dy, dh, gate, weight, stats, *rest)
+def backward_pass(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, stats: Tensor, *rest: Any) -> Any:
+    """The gradients of x, the gate, the weight and the bias, then the forward's result.
+
+    `rest` is the dtypes of the last two gradients (None where not wanted), whether to compute that result again, and
+    the options.
+    """
+    find_means, main, sum_parts, parts_shape = _plan_backward(
+        spec(x), spec(dy), spec(dh), spec(gate), spec(weight), rest
+    )
+    dx, d_gate, dw, db, y = _gradients(x, dy, dh, gate, weight, stats, *rest)
     means = parts = None
     if find_means:
         means = torch.empty_like(stats)
         find_means(x, dy, gate, weight, stats, means)
     if sum_parts:
         parts = stats.new_empty(parts_shape)
-    main(x, dy, dh, gate, weight, stats, means, dx, d_gate, parts)
+    main(x, dy, dh, gate, weight, stats, means, dx, d_gate, y, parts)
     if sum_parts:
         sum_parts(parts, dw, db)
-    return dx, d_gate, dw, db
+    return dx, d_gate, dw, db, y
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
-        y, h, stats = _forward(x, residual, gate, weight, bias, True, *options)
+        y, h, stats = forward_pass(x, residual, gate, weight, bias, True, *options)
         ctx.save_for_backward(x if h is None else h, gate, weight, stats)
         ctx.options = options
         ctx.wanted = [t.dtype if t is not None and t.requires_grad else None for t in (weight, bias)]
@@ -187,14 +196,14 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, dh: Maybe = None) -> tuple[Maybe, ...]:
         first_order_only("norm")
         x, gate, weight, stats = ctx.saved_tensors
-        dx, d_gate, dw, db = _backward(x, dy, dh, gate, weight, stats, *ctx.wanted, *ctx.options)
+        dx, d_gate, dw, db, _ = backward_pass(x, dy, dh, gate, weight, stats, *ctx.wanted, False, *ctx.options)
         return dx, None if dh is None else dx, d_gate, dw, db, None
 
 
 def _run(way: int, x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
     if way == AUTOGRAD:
         return apply(_Norm, x, residual, gate, weight, bias, options)
-    y, h, _ = _forward(x, residual, gate, weight, bias, False, *options)
+    y, h, _ = forward_pass(x, residual, gate, weight, bias, False, *options)
     return y if residual is None else (y, h)
 
 

@@ -16,7 +16,6 @@ from .._runtime import (
     apply,
     ceil_pow2,
     check_floats,
-    check_shape,
     chip,
     first_order_only,
     opaque,
@@ -25,11 +24,9 @@ from .._runtime import (
     route,
     spec,
 )
+from ._heads import Options, check, dense, empty, readable, strides_of, without
 from ._rope_kernels import rope_kernel
 
-#: head_axis, rotary_dim, per_pair, interleaved, reverse, then the lengths of a multimodal table's first two
-#: sections (-1, -1 for a plain table)
-Options = tuple[int, int, bool, bool, bool, int, int]
 Pair = tuple[Tensor, Tensor]
 
 
@@ -60,69 +57,17 @@ def formula(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, opti
     return torch.cat((y.to(dtype), x[..., rotary_dim:].to(dtype)), -1)  # the only rounding
 
 
-def _without(values: Sequence[int], axis: int) -> tuple[int, ...]:
-    return (*values[:axis], *values[axis + 1 :])
-
-
-def _check(q: Any, k: Any, cos: Any, sin: Any, options: Options) -> None:
-    head_axis, rotary_dim, per_pair, _, _, first, _ = options
-    check_floats(q=q, k=k, cos=cos, sin=sin)
-    check_shape(cos.shape, sin=sin)
-    rank, size = len(q.shape), q.shape[-1]
-    if rank not in (3, 4):
-        raise ValueError(f"q must have 3 or 4 axes, not shape {tuple(q.shape)}")
-    if not isinstance(head_axis, int) or not -rank <= head_axis < rank or head_axis % rank == rank - 1:
-        raise ValueError(f"unsqueeze_dim must be the axis of q's heads, one before its last, not {head_axis!r}")
-    shape = _without(q.shape, head_axis % rank)
-    if len(k.shape) != rank or _without(k.shape, head_axis % rank) != shape:
-        raise ValueError(f"k must have q's shape {tuple(q.shape)}, its heads aside, not {tuple(k.shape)}")
-    if not isinstance(rotary_dim, (int, torch.SymInt)) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
-        raise ValueError(f"rotary_dim, by default cos's width, must be even and at most q's {size}, not {rotary_dim!r}")
-    width = rotary_dim // 2 if per_pair and sin is not None else rotary_dim
-    lead, got = (3,) if first >= 0 else (), tuple(cos.shape)
-    tokens = got[len(lead) : -1]
-    fits = len(tokens) == rank - 2 and all(n == 1 or n == full for n, full in zip(tokens, shape[:-1], strict=True))
-    if not fits or got[: len(lead)] != lead or got[-1] != width:
-        name = "the frequencies, as pairs of reals," if sin is None else "cos"
-        raise ValueError(f"{name} must have shape {(*lead, *shape[:-1], width)} or a batch of 1, not {got}")
-
-
-def _dense(shape: Sequence[int], transposed: bool) -> tuple[int, ...]:
-    """Strides with no gaps; `transposed` swaps the two axes before the last, as attention's views of q and k do."""
-    outer, inner, size = shape[-3:]
-    strides = (size, outer * size, 1) if transposed else (inner * size, size, 1)
-    return (outer * inner * size, *strides) if len(shape) == 4 else strides
-
-
-def _steps(name: str, shape: Sequence[int], strides: Sequence[int], head_axis: int) -> dict[str, int]:
-    """The kernel's batch, step and head strides. An axis of length 1 gets 0, which also broadcasts it."""
-    strides = [0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)]
-    batch, step = (0, *_without(strides, head_axis))[-3:-1]
-    return {f"{name}_batch": batch, f"{name}_step": step, f"{name}_head": strides[head_axis]}
-
-
 @planned
 def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[Launch, Sequence[int], Sequence[int]]:
     inputs = [t and Spec(*t) for t in (q, k, cos, sin)]
     q_dtype, k_dtype, transposed, backward = form[:4]
-    _check(inputs[0], inputs[1], inputs[2], inputs[3], form[4:])
+    check(inputs[0], inputs[1], inputs[2], inputs[3], form[4:])
     head_axis, rotary_dim, per_pair, interleaved, reverse, first, second = form[4:]
-    copy = [i for i, t in enumerate(inputs) if t and t.shape[-1] > 1 and t.strides[-1] != 1]
-    for i in copy:
-        inputs[i] = inputs[i]._replace(strides=torch.empty(inputs[i].shape, device="meta").stride())
-    q, k, cos, sin = inputs
+    (q, k, cos, sin), copy = readable(*inputs)
     head_axis %= len(q.shape)
+    arguments = strides_of(q, k, cos, sin or cos, head_axis, transposed, first >= 0)
 
-    arguments: dict[str, Any] = {}
-    for name, x in (("q", q), ("k", k)):
-        arguments |= _steps(name, x.shape, x.strides, head_axis)
-        arguments |= _steps(f"{name}_out", x.shape, _dense(x.shape, transposed), head_axis)
-    for name, table in (("cos", cos), ("sin", sin or cos)):
-        shape, strides = (table.shape, table.strides) if first >= 0 else ((1, *table.shape), (0, *table.strides))
-        arguments |= _steps(name, shape, strides, 0)
-        arguments[f"{name}_axis"] = arguments.pop(f"{name}_head")
-
-    batch, steps, size = (1, *_without(q.shape, head_axis))[-3:]
+    batch, steps, size = (1, *without(q.shape, head_axis))[-3:]
     streamed = max(q.dtype.itemsize + q_dtype.itemsize, k.dtype.itemsize + k_dtype.itemsize)
     tiles = plan_tiles(chip(q.device), Pattern.HEADS, rotary_dim, 2 * streamed, 6 if interleaved or first >= 0 else 4)
     q_rows, k_rows = (min(tiles.rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
@@ -136,17 +81,11 @@ def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[La
         PER_PAIR=per_pair, REVERSE=reverse, BACKWARD=backward, Q_ROWS=q_rows, K_ROWS=k_rows, COLS=tiles.cols,
         STAGES=tiles.stages,
     )  # fmt: skip
-    return launch, _dense(q.shape, transposed), _dense(k.shape, transposed)
-
-
-def _empty(x: Tensor, strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if dtype == x.dtype and strides == x.stride():
-        return torch.empty_like(x)
-    return x.new_empty_strided(x.shape, strides, dtype=dtype)
+    return launch, dense(q.shape, transposed), dense(k.shape, transposed)
 
 
 def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> Any:
-    return tuple(x.new_empty_strided(x.shape, _dense(x.shape, form[2]), dtype=form[i]) for i, x in enumerate((q, k)))
+    return tuple(x.new_empty_strided(x.shape, dense(x.shape, form[2]), dtype=form[i]) for i, x in enumerate((q, k)))
 
 
 @opaque(
@@ -157,7 +96,7 @@ def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> 
 )
 def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> Pair:
     launch, q_strides, k_strides = _plan(spec(q), spec(k), spec(cos), spec(sin), form)
-    q_out, k_out = _empty(q, q_strides, form[0]), _empty(k, k_strides, form[1])
+    q_out, k_out = empty(q, q_strides, form[0]), empty(k, k_strides, form[1])
     launch(q, k, cos, sin, q_out, k_out)
     return q_out, k_out
 
@@ -183,7 +122,7 @@ def rotate(
     if way == AUTOGRAD and (cos.requires_grad or (sin is not None and sin.requires_grad)):
         way = FORMULA  # learned frequencies: the kernel gives no gradient for the table
     if way == FORMULA or is_compiling() or q.dim() < 3:
-        _check(q, k, cos, sin, options)
+        check(q, k, cos, sin, options)
     if way == FORMULA:
         return formula(q, cos, sin, q_dtype, options), formula(k, cos, sin, k_dtype, options)
     strides = q.stride()
@@ -209,6 +148,26 @@ def _require_tensors(**arguments: Any) -> None:
             raise TypeError(f"{name} must be a tensor with at least one axis, not {value!r}")
 
 
+def described(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int, rotary_dim: int | None, interleaved: bool
+) -> tuple[Tensor, Tensor, Options]:
+    """The tables and the options that `rope`'s arguments stand for."""
+    if not (
+        isinstance(q, Tensor)
+        and isinstance(k, Tensor)
+        and isinstance(sin, Tensor)
+        and isinstance(cos, Tensor)
+        and cos.dim()
+    ):
+        _require_tensors(q=q, k=k, cos=cos, sin=sin)
+    if cos.dim() == 2 and q.dim() == 4:
+        cos, sin = cos[None], sin[None]
+    width = cos.shape[-1]
+    if rotary_dim is None:
+        rotary_dim = width
+    return cos, sin, (unsqueeze_dim, rotary_dim, rotary_dim == 2 * width, interleaved, False, -1, -1)
+
+
 def rope(
     q: Tensor,
     k: Tensor,
@@ -230,21 +189,8 @@ def rope(
     one for each pair if `rotary_dim` is twice their width. Channel i pairs with i + rotary_dim / 2, or with its
     neighbour if `interleaved`. The results keep their dtypes; with `promote` they take those of `q * cos`.
     """
-    if not (
-        isinstance(q, Tensor)
-        and isinstance(k, Tensor)
-        and isinstance(sin, Tensor)
-        and isinstance(cos, Tensor)
-        and cos.dim()
-    ):
-        _require_tensors(q=q, k=k, cos=cos, sin=sin)
-    if cos.dim() == 2 and q.dim() == 4:
-        cos, sin = cos[None], sin[None]
+    cos, sin, options = described(q, k, cos, sin, unsqueeze_dim, rotary_dim, interleaved)
     q_dtype, k_dtype = (promoted(q, cos, sin), promoted(k, cos, sin)) if promote else (q.dtype, k.dtype)
-    width = cos.shape[-1]
-    if rotary_dim is None:
-        rotary_dim = width
-    options = (unsqueeze_dim, rotary_dim, rotary_dim == 2 * width, interleaved, False, -1, -1)
     return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
 
 

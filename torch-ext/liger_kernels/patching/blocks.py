@@ -13,29 +13,44 @@ from .._bodies import ACTIVATION_KEYS, EPS_NAMES, activation_of, mlp_body, norm_
 from .._runtime import autocast_dtype
 from ..ops.glu import activated, glu
 from ..ops.norm import norm
-from .swap import Forward, Left, Swap, View
+from ..ops.sublayers import Linears, Norm, gated_mlp
+from .linears import parameters_of
+from .swap import Forward, Left, Swap, View, constants_of
 
 _GROUPED = ("auto", "grouped_mm", "batched_mm")
 
 
-def _rms_norm_forward(base: Any, body: tuple[Any, ...]) -> Forward:
-    plain, (eps_name, offset, rounding, promotes, activation_name) = base.forward, body
-    n_inputs = len(inspect.signature(plain).parameters) - 1
+def _rms(module: Any, body: tuple[Any, ...], dtype: torch.dtype, activation: str = "silu") -> Norm:
+    eps_name, offset, rounding, promotes, _ = body
+    weight = promoted = None
+    if offset is not None:
+        weight = module._parameters.get("weight")  # quicker than nn.Module's __getattr__
+        if weight is None:
+            weight = module.weight
+        if promotes and weight.dtype != dtype:
+            promoted = torch.promote_types(weight.dtype, dtype)
+    return weight, (getattr(module, eps_name), offset or 0.0, rounding, activation, False, promoted)
+
+
+def rms_of(module: Any, dtype: torch.dtype, width: int | None = None) -> Norm | None:
+    """What the module would do to an input of that dtype and width, if it is our RMSNorm and may be fused."""
+    constants = constants_of(module, _rms_norm_forward)
+    if constants is None or constants[1] != 1:
+        return None
+    rms = _rms(module, constants[0], dtype)
+    return rms if rms[0] is None or width is None or rms[0].shape == (width,) else None
+
+
+def _rms_norm_forward(base: Any, body: tuple[Any, ...], n_inputs: int) -> Forward:
+    plain, activation_name = base.forward, body[-1]
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
         activation = ACTIVATION_KEYS.get(getattr(self, activation_name)) if activation_name else "silu"
         if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or base.forward is not plain:
             return base.forward(self, *inputs, **named)
-        x, weight, dtype = inputs[0], None, None
-        if offset is not None:
-            weight = self._parameters.get("weight")  # quicker than nn.Module's __getattr__
-            if weight is None:
-                weight = self.weight
-            if promotes and weight.dtype != x.dtype:
-                dtype = torch.promote_types(weight.dtype, x.dtype)
-        options = (getattr(self, eps_name), offset or 0.0, rounding, activation, False, dtype)
+        weight, options = _rms(self, body, inputs[0].dtype, activation)
         try:
-            return norm(x, None, inputs[1] if n_inputs == 2 else None, weight, None, options)
+            return norm(inputs[0], None, inputs[1] if n_inputs == 2 else None, weight, None, options)
         except ValueError:  # shapes that only PyTorch broadcasts
             return plain(self, *inputs)
 
@@ -68,17 +83,35 @@ def norm_swap(module: nn.Module) -> Swap | Left | None:
         return Left("its forward is not a known norm")
     if body[-1] and getattr(module, body[-1]) not in ACTIVATION_KEYS:
         return Left(f"no kernel has its gate's activation, {getattr(module, body[-1])}")
-    return Swap("rms_norm", _rms_norm_forward, (body,))
+    return Swap("rms_norm", _rms_norm_forward, (body, len(inspect.signature(cls.forward).parameters) - 1))
 
 
-def _mlp_forward(base: Any, body: tuple[Any, ...]) -> Forward:
-    plain, (packed, attribute, fixed) = base.forward, body
+def _activation(module: Any, body: tuple[Any, ...]) -> Any:
+    parts, (_, attribute, fixed) = module._modules, body
+    return fixed or activation_of(parts[attribute] if attribute in parts else getattr(module, attribute))
+
+
+def _projections(packed: bool) -> tuple[str, ...]:
+    return ("gate_up_proj", "down_proj") if packed else ("gate_proj", "up_proj", "down_proj")
+
+
+def mlp_of(module: Any) -> tuple[Linears, str] | None:
+    """The module's linear layers and activation, if it is our gated MLP and may be fused."""
+    constants = constants_of(module, _mlp_forward)
+    linears = None if constants is None else parameters_of(module, _projections(constants[0][0]))
+    activation = constants and linears and _activation(module, constants[0])
+    return (linears, activation) if linears and activation else None
+
+
+def _mlp_forward(base: Any, body: tuple[Any, ...], fuse: bool) -> Forward:
+    plain, packed = base.forward, body[0]
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        parts = self._modules
-        activation = fixed or activation_of(parts[attribute] if attribute in parts else getattr(self, attribute))
+        parts, activation = self._modules, _activation(self, body)
         if named or len(inputs) != 1 or activation is None or base.forward is not plain:
             return base.forward(self, *inputs, **named)
+        if fuse and (linears := parameters_of(self, _projections(packed))):
+            return gated_mlp(inputs[0], linears, activation)
         if packed:
             return parts["down_proj"](glu(parts["gate_up_proj"](*inputs), activation=activation))
         return parts["down_proj"](glu(parts["gate_proj"](*inputs), parts["up_proj"](*inputs), activation=activation))
@@ -120,7 +153,7 @@ def _relu_squared_forward(base: Any) -> Forward:
     return forward
 
 
-def mlp_swap(module: nn.Module) -> Swap | Left | None:
+def mlp_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
     if activation_of(module) == "relu2":
         return Swap("relu_squared", _relu_squared_forward)
     if "down_proj" in module._parameters:
@@ -132,4 +165,4 @@ def mlp_swap(module: nn.Module) -> Swap | Left | None:
         return Left("its forward is not a known gated MLP")
     if body[1] and activation_of(activation := getattr(module, body[1])) is None:
         return Left(f"its activation, {type(activation).__name__}, has a hook or no kernel")
-    return Swap("glu", _mlp_forward, (body,))
+    return Swap("glu", _mlp_forward, (body, fuse))

@@ -1,13 +1,16 @@
 """`patch` and `unpatch`: a walk over one model's modules."""
 
+import itertools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
 
+from .attention import attention_swap
 from .blocks import mlp_swap, norm_swap
+from .layer import layer_swap
 from .loss import head_owner, loss_swap
-from .rotary import rotary_swap
 from .swap import Left, Swap, put, runs_class_forward, take_back
 
 
@@ -45,22 +48,30 @@ def patch(
     relu_squared: bool = True,
     cross_entropy: bool = False,
     fused_linear_cross_entropy: bool | None = None,
+    fuse_layers: bool = True,
 ) -> PatchReport:
     """Puts the kernels into this model and no other, in place of whatever an earlier call put there.
 
     `glu` covers SwiGLU and GeGLU. With `fused_linear_cross_entropy`, the default unless `cross_entropy` is set,
     training with labels never computes all the logits and returns None for them. `cross_entropy` keeps the logits.
+    `fuse_layers` joins the kernels of a transformer layer with each other, its linear layers and its residuals.
     """
     fuse = not cross_entropy if fused_linear_cross_entropy is None else fused_linear_cross_entropy
     switches: dict[str, object] = {"rope": rope, "rms_norm": rms_norm, "layer_norm": layer_norm, "glu": glu}
     switches |= {"relu_squared": relu_squared, "cross_entropy": cross_entropy, "fused_linear_cross_entropy": fuse}
+    switches["fuse_layers"] = fuse_layers
     check_switches(switches)
     unpatch(model)
     report = PatchReport()
     served: set[nn.Module] = set()  # their head's loss is that of a model around them
-    for name, module in model.named_modules():
-        found = norm_swap(module) or mlp_swap(module) or rotary_swap(module) or loss_swap(module, not cross_entropy)
-        if found is None or module in served:
+    rules: list[Callable[[nn.Module], Swap | Left | None]] = [  # each builds on what those before it have swapped
+        lambda module: norm_swap(module) or mlp_swap(module, fuse_layers) or loss_swap(module, not cross_entropy),
+        lambda module: attention_swap(module, fuse_layers),
+        layer_swap,
+    ]
+    for rule, (name, module) in itertools.product(rules, model.named_modules()):
+        found = None if name in report.classes or module in served else rule(module)
+        if found is None:
             continue
         if isinstance(found, Swap) and found.switch.endswith("cross_entropy"):
             served.add(head_owner(module))

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .._bodies import hooks_of
+from ..losses._inputs import foresee
 from ..losses.causal_lm import LigerForCausalLMLoss
 from .families import MODELING_MODULES
-from .head import PLAIN, linear_of, through
+from .linears import PLAIN, linear_of, through
 from .logits import Logits
 from .swap import Forward, Left, Swap, View, redecorated
 
@@ -34,13 +35,16 @@ def _say_unfused(reason: str) -> None:
 class Call:
     """One forward with labels. `source` is the head's input if `linear` is to be fused, and else its output."""
 
-    def __init__(self, head: nn.Module, fuse: bool, options: dict[str, Any], plain_loss: Any) -> None:
+    def __init__(self, head: nn.Module, fuse: bool, options: dict[str, Any], plain_loss: Any, labels: Any) -> None:
         self.head, self.options, self.plain_loss = head, options, plain_loss
         self.linear: Any = linear_of(head) if fuse else None
         self.metrics: dict[str, Tensor] = {}
         if isinstance(self.linear, str):
             _say_unfused(self.linear)
             self.linear = None
+        self.worth_waiting: Any = None
+        if self.linear is not None and not torch.compiler.is_compiling():
+            self.worth_waiting = foresee(options.get("shift_labels", labels), options.get("ignore_index", -100))
 
     def lm_head(self, hidden: Tensor) -> Logits:
         self.source = hidden if self.linear is not None else self.head(hidden)
@@ -81,6 +85,8 @@ class Call:
             if type(hidden) not in PLAIN or type(linear.weight) not in PLAIN:
                 return nn.Linear.forward(linear, hidden)
             head = {"hidden_states": hidden, "lm_head_weight": linear.weight, "lm_head_bias": linear.bias}
+            if self.worth_waiting and not self.worth_waiting(self.classes):  # waiting would empty the device's queue
+                options.setdefault("skip_ignored", False)
             self.fused = True
             return self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **options))
 
@@ -195,7 +201,7 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
         elif labels is None:  # the forward computes a loss only if it has labels
             named["labels"] = named["shift_labels"]
         options = {name: named[name] for name in _SHARED if named.get(name) is not None} | ours
-        call = Call(owner.lm_head, fuse and skip_logits, options, plain_loss)
+        call = Call(owner.lm_head, fuse and skip_logits, options, plain_loss, labels)
         return _finished(viewing(self, *inputs, **named, _liger_view=_viewed(self, call)), call, skip_logits)
 
     parameters = list(signature.parameters.values())

@@ -1,29 +1,43 @@
-"""RoPE, which attention calls as a global function: its forward runs with that one name pointing elsewhere."""
+"""Our rotation in place of a model's rotary function, for the forms that a probe recognises."""
 
-import dis
 import functools
 import inspect
-import re
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._bodies import BF16, FP32, original_function, probe_rotary
+from .._bodies import BF16, FP32, original_function, probe_rotary, rotary_arguments
 from .._probe import in_isolation, noise, run, same
-from ..layers import _rotary
+from ..ops.norm import norm
+from ..ops.norm_rope import norm_and_rotate
 from ..ops.rope import formula, liger_llama4_text_rotary_pos_emb, promoted, rotate
-from .swap import Forward, Left, Swap, copied, redecorated
+from ..ops.sublayers import Norm
+from .swap import Forward
 
-_ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
+
+class Unnormed:
+    """What a fused q_norm or k_norm returns: its input, for the rotation to normalise. `flow` knows all its uses."""
+
+    def __init__(self, x: Tensor, rms: Norm) -> None:
+        self.x, self.rms, self.shape, self.dtype = x, rms, x.shape, rms[1][5] or x.dtype
+
+    def transpose(self, first: int, second: int) -> "Unnormed":
+        return Unnormed(self.x.transpose(first, second), self.rms)
 
 
-def _with_tables(body: tuple[Any, ...], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: Any) -> Any:
+def _normed(x: Any) -> Any:
+    return norm(x.x, None, None, x.rms[0], None, x.rms[1]) if isinstance(x, Unnormed) else x
+
+
+def _with_tables(body: tuple[Any, ...], q: Any, k: Any, cos: Tensor, sin: Tensor, unsqueeze_dim: Any) -> Any:
     axis = body[-1] if unsqueeze_dim is None else unsqueeze_dim
-    if cos.dim() == 2 and q.dim() == 4 and axis in (0, -2):  # some vision towers leave the batch to broadcasting
-        return _rotary(body, q, k, cos[None], sin[None], axis or 1)
-    return _rotary(body, q, k, cos, sin, axis)
+    if cos.dim() == 2 and len(q.shape) == 4 and axis in (0, -2):  # some vision towers leave the batch to broadcasting
+        cos, sin, axis = cos[None], sin[None], axis or 1
+    arguments = rotary_arguments(body, q, k, cos, sin, axis)
+    if isinstance(q, Unnormed) and isinstance(k, Unnormed) and q.rms[1][:2] == k.rms[1][:2]:
+        return norm_and_rotate(q.x, k.x, *arguments, q.rms[0], k.rms[0], *q.rms[1][:2])  # type: ignore[call-arg]
+    return rotate(_normed(q), _normed(k), *arguments)
 
 
 def _with_sections(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Any) -> Any:
@@ -69,16 +83,16 @@ def _probe(function: Any) -> tuple[str, Any] | None:
 
 
 @functools.cache
-def _form(function: Any) -> tuple[str, Any] | None:
+def form_of(function: Any) -> tuple[str, Any] | None:
     if isinstance(function, nn.Module):  # a hook of the kernels package
         function = original_function(type(function))
     return in_isolation(_probe, function)
 
 
-def _replacement(namespace: dict[str, Any], name: str) -> Forward:
+def replacement(namespace: dict[str, Any], name: str) -> Forward:
     """Ours for the calls that were probed. The rest go to whatever has that name by then."""
     plain = namespace[name]
-    kind, body = _form(plain)  # type: ignore[misc]
+    kind, body = form_of(plain)  # type: ignore[misc]
 
     def rotary(*inputs: Any, **named: Any) -> Any:
         if namespace[name] is plain:
@@ -91,45 +105,6 @@ def _replacement(namespace: dict[str, Any], name: str) -> Forward:
                     return _with_complex(body, *inputs, *named.values())
             except ValueError:  # shapes that only PyTorch broadcasts
                 pass
-        return namespace[name](*inputs, **named)
+        return namespace[name](*[_normed(x) for x in inputs], **named)
 
     return rotary
-
-
-def _attention_forward(base: Any, names: tuple[str, ...]) -> Forward:
-    """The aliases join the model's own globals, so that the forward still sees what others change there."""
-    plain = base.forward
-    source = inspect.unwrap(plain)
-    aliases = {name: f"_liger_{name}_{id(source.__globals__[name]):x}" for name in names}
-    for name, alias in aliases.items():
-        source.__globals__.setdefault(alias, _replacement(source.__globals__, name))
-    renamed = tuple(aliases.get(name, name) for name in source.__code__.co_names)
-    redirected = redecorated(plain, copied(source, source.__code__.replace(co_names=renamed), source.__closure__))
-
-    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        return (redirected if base.forward is plain else base.forward)(self, *inputs, **named)
-
-    return forward
-
-
-@functools.cache
-def _rotary_names(code: Any) -> list[str]:
-    """Those that the code uses as globals and in no other way."""
-    uses = [(each.argval, each.opname) for each in dis.get_instructions(code) if each.opcode in dis.hasname]
-    names = filter(_ROTARY_NAME.search, code.co_names)
-    return [name for name in names if {use for used, use in uses if used == name} == {"LOAD_GLOBAL"}]
-
-
-def rotary_swap(module: nn.Module) -> Swap | Left | None:
-    forward = type(module).forward
-    source = inspect.unwrap(forward)
-    names = _rotary_names(source.__code__) if isinstance(source, FunctionType) else []
-    if not names:
-        return None
-    known = tuple(name for name in names if _form(source.__globals__.get(name)))
-    unknown = " and ".join(name for name in names if name not in known)
-    if not known:
-        return Left(f"{unknown} is not a known rotation")
-    if redecorated(forward, source) is None:
-        return Left("a decorator hides its forward")
-    return Swap("rope", _attention_forward, (known,), unknown and f"but not {unknown}, which is not a known rotation")

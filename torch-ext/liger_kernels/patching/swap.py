@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._bodies import has_global_hooks
+
 Forward = Callable[..., Any]
 _MARK = "_liger_swap"
 # Where a module may hold its class's forward, bound: kernels uses the first, accelerate the other two.
@@ -17,7 +19,10 @@ _SLOTS = ("forward", "_old_forward", "_original_forward")
 
 
 class Swap(NamedTuple):
-    """`build(cls, *constants)` returns the new forward. `switch` is the argument of `patch` that governs it."""
+    """`build(cls, *constants)` returns the new forward, whose `methods`, if it has any, also join the subclass.
+
+    `switch` is the argument of `patch` that governs it.
+    """
 
     switch: str
     build: Callable[..., Forward]
@@ -77,7 +82,8 @@ def _subclass(base: Any, plain: Forward, swap: Swap) -> type:
         return _blank, (base, swap), self.__getstate__()
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce, _MARK: swap})
+    names |= {**own.get("methods", {}), _MARK: swap, "_liger_parts": (base, plain, forward, swap.build, swap.constants)}
+    return type(base)(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce})
 
 
 def _unswapped(cls: type) -> type:
@@ -120,6 +126,28 @@ def _move(module: nn.Module, cls: Any) -> None:
             wrapper = wrapper.__wrapped__
         cell.cell_contents = cls.forward if cell.cell_contents is old else bound
         getattr(wrapper, "__func__", wrapper).__wrapped__ = cell.cell_contents
+
+
+def is_bare(module: Any, harmless: str = "") -> bool:
+    """Whether a call runs the class's forward and nothing else, but for forward hooks from the `harmless` module."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    if module._forward_hooks and not all(_origin(hook) == harmless for hook in module._forward_hooks.values()):
+        return False
+    return "forward" not in module.__dict__ and module._compiled_call_impl is None and not has_global_hooks()
+
+
+def _origin(hook: Any) -> str | None:
+    return getattr(hook, "__module__", None)
+
+
+def constants_of(module: Any, build: Callable[..., Forward], harmless: str = "") -> tuple[Any, ...] | None:
+    """Those of the module's swap, if a call would run the forward that `build` made, so that a caller may fuse it."""
+    cls = type(module)
+    parts = getattr(cls, "_liger_parts", None)
+    if parts is None or parts[3] is not build or parts[0].forward is not parts[1] or cls.forward is not parts[2]:
+        return None
+    return parts[4] if is_bare(module, harmless) else None
 
 
 def put(module: nn.Module, swap: Swap) -> None:

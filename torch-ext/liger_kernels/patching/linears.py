@@ -1,13 +1,13 @@
-"""Reaching the head's weight, whoever keeps it, so that the loss can be fused with it."""
+"""Reaching a linear layer's weight, whoever keeps it, so that the layer can be fused with its neighbours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._bodies import hooks_of, is_watched
-from .swap import runs_class_forward
+from .._bodies import has_global_hooks, hooks_of, is_watched
+from .swap import is_bare, runs_class_forward
 
 PLAIN = (Tensor, nn.Parameter)
 _LINEAR_FORWARD = nn.Linear.forward
@@ -28,7 +28,7 @@ def _inside(module: Any) -> Any:
 
 def linear_of(head: nn.Module) -> nn.Linear | str:
     """The `nn.Linear` that alone makes the logits, or the reason why there is none."""
-    if is_watched(head) or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if is_watched(head) or has_global_hooks():
         return "a hook on lm_head may read or change the logits"
     if ("forward" in head.__dict__ and not runs_class_forward(head)) or _custom_placement(head):
         return "lm_head has been given a forward of its own"
@@ -40,6 +40,22 @@ def linear_of(head: nn.Module) -> nn.Linear | str:
     if nn.Linear.forward is not _LINEAR_FORWARD:
         return "nn.Linear has been given a forward of its own"
     return head
+
+
+def parameters_of(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
+    """The weight and the bias of each of these parts in turn, if all are linear layers that only call `F.linear`."""
+    found: list[Any] = []
+    if torch.compiler.is_compiling():  # a graph gains nothing from it
+        return None
+    if nn.Linear.forward is not _LINEAR_FORWARD or nn.functional.linear is not torch._C._nn.linear:
+        return None
+    for name in names:
+        linear = module._modules.get(name)
+        if type(linear) is not nn.Linear or not is_bare(linear):
+            return None
+        own = linear._parameters  # FSDP1 replaces parameters with plain attributes
+        found += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
+    return found if all(tensor is None or type(tensor) in PLAIN for tensor in found) else None
 
 
 def _custom_placement(head: nn.Module) -> bool:

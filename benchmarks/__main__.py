@@ -19,7 +19,8 @@ from liger_kernels._runtime import default_device
 from . import charts, decoding, losses, ops, report, training
 from .case import Settings
 
-CASES = [*ops.CASES, *losses.CASES, *decoding.CASES, *training.CASES]
+# The `ops` suite comes last, since its profiler slows every later launch.
+CASES = sorted([*ops.CASES, *losses.CASES, *decoding.CASES, *training.CASES], key=lambda case: case.suite == "ops")
 
 
 def _machine(device: torch.device) -> dict[str, str]:

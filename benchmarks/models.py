@@ -16,6 +16,7 @@ import liger_kernels
 from .case import COMPILED, LIGER, OURS, Settings, peer
 
 BOTH, HUB = "liger_kernels, compiled", "use_kernels=True"
+PROFILED = "liger_kernels, profiled"  # a process launches more slowly ever after it has run the profiler
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
 
 
@@ -78,7 +79,7 @@ def built(name: str, model: str, s: Settings) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             net.save_pretrained(folder)
             net = auto.from_pretrained(folder, dtype=torch.bfloat16, device_map=s.device, use_kernels=True)
-    if name in (OURS, BOTH):
+    if name in (OURS, BOTH, PROFILED):
         liger_kernels.patch(net)
     if name in (COMPILED, BOTH):
         for module in (*net.model.layers, net.model.norm):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .case import COMPILED, EAGER, LIGER, OURS, Case, Result, Settings
-from .models import BOTH, ask, available, built, dismiss, in_turns, release
+from .models import BOTH, PROFILED, ask, available, built, dismiss, in_turns, release
 from .timing import kernels_us, wall_us
 
 BATCH, LENGTH, STEPS = 4, 2048, 3
@@ -78,7 +78,9 @@ def _profile(name: str, model: str, s: Settings) -> dict[str, float]:
         step = steps()
         step()
         step()
-        return kernels_us(step, s.device, STEPS)
+        kernels = kernels_us(step, s.device, STEPS)
+    release(s)
+    return kernels
 
 
 def training_step(model: str, names: tuple[str, ...], s: Settings) -> Result:
@@ -88,8 +90,8 @@ def training_step(model: str, names: tuple[str, ...], s: Settings) -> Result:
     groups += [[name] for name in ready if name not in groups[0]]
     warm = [name for group in groups for name in ask(group, _warm_up, model, s)]
     rounds = in_turns([name for name in ready if name in warm], _round, model, s)
-    kernels = ask([OURS], _profile, model, s)[OURS] if s.device.type == "cuda" else {}
     ask(everyone, dismiss, s)
+    kernels = ask([PROFILED], _profile, model, s).get(PROFILED, {}) if s.device.type == "cuda" else {}
     return Result(
         {name: statistics.median(us for us, _ in each) for name, each in rounds.items()},
         sum(us for kernel, us in kernels.items() if FLOOR.search(kernel)) or None,

@@ -3,9 +3,11 @@
 import pytest
 import torch
 import triton
+from torch.utils.checkpoint import checkpoint
 
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.table import OPS
+from liger_kernels._runtime import is_checkpointed
 
 from ..oracle import as_tuple, check, gradients, recording
 
@@ -22,6 +24,12 @@ def test_the_stack():
 def test_eager(target, op, dtype, buffer):
     target("Ascend910B1", buffer)
     check(op.ours, op.eager, *op.inputs(SMALL.on("cpu", dtype)), precision=torch.finfo(dtype).eps)
+
+
+def test_a_checkpoint_is_noticed():
+    seen = [is_checkpointed()]
+    checkpoint(lambda x: seen.append(is_checkpointed()), torch.ones(1, requires_grad=True), use_reentrant=False)
+    assert seen == [False, True]
 
 
 @each_op

@@ -74,8 +74,8 @@ def test_wide_heads_and_learned_tables_take_two_steps(device):
 
 def test_no_tokens_give_zero_gradients(device):
     tensors = inputs(device, batch=0, table=(1, 3))
-    sum(y.sum() for y in lk.rms_norm_rope(*tensors)).backward()
-    assert tensors[0].grad.shape == tensors[0].shape and not tensors[2].grad.any() and not tensors[3].grad.any()
+    gradients = torch.autograd.grad(sum(y.sum() for y in lk.rms_norm_rope(*tensors)), tensors[:4])
+    torch.testing.assert_close(gradients, [torch.zeros_like(t) for t in tensors[:4]], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

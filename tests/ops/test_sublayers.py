@@ -74,12 +74,17 @@ def test_wide_strided_rows(device, tiling, name):
 
 
 @every_node
-def test_each_input_alone_gets_its_gradient(device, name):
+def test_all_parameters_but_one_frozen(device, name):
     tensors = inputs(name, device, bias=True, lead=(3,))
     for wanted in range(len(tensors)):
-        each = [t.detach().requires_grad_(i == wanted) for i, t in enumerate(tensors)]
-        got, want = (sum(y.square().sum() for y in as_tuple(f(*each))) for f in NODES[name][:2])
-        torch.testing.assert_close(*(torch.autograd.grad(y, each[wanted]) for y in (got, want)), rtol=1e-4, atol=1e-4)
+        check(*NODES[name][:2], *(t.detach().requires_grad_(i in (0, wanted)) for i, t in enumerate(tensors)))
+
+
+@every_node
+def test_the_same_bits_without_gradients(device, name):
+    """A policy and its reference must agree before the first step."""
+    tensors = inputs(name, device, torch.bfloat16)
+    torch.testing.assert_close(NODES[name][0](*tensors), torch.no_grad(NODES[name][0])(*tensors), rtol=0, atol=0)
 
 
 @every_node
@@ -101,6 +106,6 @@ def test_no_tokens_give_zero_gradients(device, name):
 @every_node
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_result_may_be_changed_in_place(device, name, bias):
-    tensors, last = inputs(name, device, bias=bias), -1 if name == "projections" else 0
-    got, want = (torch.autograd.grad(as_tuple(f(*tensors))[last].mul_(2).sum(), tensors[0]) for f in NODES[name][:2])
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    results = slice(1, None) if name == "projections" else slice(1)  # the residual stays the layer's own
+    doubled = (lambda *t, f=f: [y.mul_(2) for y in as_tuple(f(*t))[results]] for f in NODES[name][:2])
+    check(*doubled, *inputs(name, device, bias=bias))

@@ -8,7 +8,7 @@ import liger_kernels
 from liger_kernels._runtime import Launch
 from liger_kernels.patching import flow
 
-from .models import assert_same_step, batch, build, pair
+from .models import assert_same_gradients, assert_same_step, batch, build, pair, step
 
 ALL = "fuse_layers, norm + projections, residual + norm + MLP"
 PARTS = ["input_layernorm", "post_attention_layernorm", "self_attn", "mlp"]
@@ -101,6 +101,59 @@ def test_a_global_hook_sees_every_part(device):
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):
         model(**batch(device=device))
     assert seen >= {model.model.layers[0].get_submodule(part) for part in PARTS}
+
+
+@pytest.mark.parametrize("part", ["mlp", "self_attn", "input_layernorm", "post_attention_layernorm", "mlp.down_proj"])
+def test_a_hook_for_the_forward_alone_under_checkpointing(device, part):
+    (plain, ours), inputs = pair("qwen3", device), batch(device=device)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    with ours.model.layers[0].get_submodule(part).register_forward_hook(lambda *_: None):
+        loss = ours(**inputs).loss
+    loss.backward()
+    assert_same_gradients({name: p.grad for name, p in ours.named_parameters()}, step(plain, inputs)[1])
+
+
+def test_a_checkpoint_repeats_no_more_matmuls_than_the_plain_model(device):
+    counts, inputs = [], batch(device=device)
+    for model in pair("qwen3", device):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        hidden = model.model(inputs["input_ids"], use_cache=False).last_hidden_state
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            hidden.sum().backward()
+        counts.append(sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events()))
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("part", ["mlp", "self_attn"])
+def test_a_class_that_overrides_call(device, part):
+    def twice(self, *args, **kwargs):
+        nn.Module.__call__(self, *args, **kwargs)
+        return _halved(nn.Module.__call__(self, *args, **kwargs))
+
+    plain, ours = pair("llama", device)
+    for module in (model.model.layers[0].get_submodule(part) for model in (plain, ours)):
+        module.__class__ = type("Twice", (type(module),), {"__call__": twice})
+    assert_same_step(ours, plain, batch(device=device))
+
+
+def test_a_mode_that_changes_linear_layers(device):
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is nn.functional.linear:
+                args = args[0], args[1].tanh(), *args[2:]
+            return function(*args, **kwargs or {})
+
+    plain, ours = pair("llama", device)
+    liger_kernels.patch(ours, cross_entropy=True)
+    with Rounding():
+        assert_same_step(ours, plain, batch(device=device))
+
+
+def test_the_experts_gate_can_be_replaced_after_patching(device):
+    plain, ours = pair("qwen3_moe", device, experts="batched_mm")
+    for model in (plain, ours):
+        model.model.layers[0].mlp.experts._apply_gate = lambda both: both.chunk(2, -1)[0].tanh()
+    assert_same_step(ours, plain, batch(device=device))
 
 
 @pytest.mark.parametrize("change", ["eps", "parametrized", "replaced", "frozen"])

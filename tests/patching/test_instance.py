@@ -20,7 +20,6 @@ from ..oracle import as_tuple
 from .models import assert_same_gradients, assert_same_step, batch, build, pair, step
 
 KERNELS = {"norm_forward_kernel", "rope_kernel", "_glu_kernel"}
-WITH_HEAD_NORMS = {"norm_forward_kernel", "norm_rope_kernel", "_glu_kernel"}
 UNFUSED = "The loss is computed from all the logits"
 FUSES = pytest.mark.filterwarnings(f"error:{UNFUSED}")
 
@@ -132,7 +131,9 @@ def test_torch_compile_makes_one_graph(device, launches, name):
     torch._dynamo.reset()
     ours.compile(fullgraph=True, backend="aot_eager" if device.type == "cpu" else "inductor")
     output = assert_same_step(ours, plain, inputs | {"return_token_accuracy": name == "qwen3"})
-    assert output.logits is None and (WITH_HEAD_NORMS if name == "qwen3" else KERNELS) <= set(launches)
+    assert output.logits is None
+    assert {"norm_rope_kernel" if name == "qwen3" else "rope_kernel", "token_kernel"} <= set(launches)
+    assert "_glu_kernel" not in launches  # the compiler fuses it with its neighbours
     assert name != "qwen3" or output.token_accuracy is not None
     with torch._dynamo.config.patch(error_on_recompile=True):
         step(ours, inputs | {"return_token_accuracy": name == "qwen3"})

@@ -27,6 +27,10 @@ _MOVERS = (
     "deepspeed.utils.nvtx",
     "trl.models.activation_offloading",
 )
+_GLOBAL_HOOKS = tuple(
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+)
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 _ACTIVATION_CLASSES = {
     "SiLU": "silu",
@@ -223,9 +227,7 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 
 def has_global_hooks() -> bool:
-    tables = nn.modules.module
-    forward = tables._global_forward_hooks or tables._global_forward_pre_hooks
-    return bool(forward or tables._global_backward_hooks or tables._global_backward_pre_hooks)
+    return bool(_GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1] or _GLOBAL_HOOKS[2] or _GLOBAL_HOOKS[3])
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -39,7 +39,10 @@ def route(first: Any, *others: Any) -> int:
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply`. torch.compile refuses a tensor that is passed twice, so there a repeat becomes a view."""
     if not is_compiling():
-        return function.apply(*arguments)
+        if torch._C._are_functorch_transforms_active():
+            return function.apply(*arguments)
+        # Function.apply's Python half serves only torch.func, and costs a third of a node's time.
+        return super(torch.autograd.Function, function).apply(*arguments)
     distinct: list[Any] = []
     for value in arguments:
         for earlier in distinct:
@@ -49,6 +52,18 @@ def apply(function: Any, *arguments: Any) -> Any:
     return function.apply(*distinct)
 
 
+def is_checkpointed() -> bool:
+    """Whether this runs under non-reentrant checkpointing. torch 2.7 tells only if anything packs saved tensors."""
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def first_order_only(name: str) -> None:
     """For a backward: under create_graph=True its result would pass for a constant, and give a wrong derivative."""
     if not is_compiling() and torch.is_grad_enabled():
@@ -56,7 +71,7 @@ def first_order_only(name: str) -> None:
 
 
 def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
-    """Makes a launcher a custom op while compiling, and leaves it a plain call otherwise, which is 8 to 15 µs quicker.
+    """Makes a launcher a custom op while compiling, and leaves it a plain call otherwise, which is quicker.
 
     `fake` takes the launcher's arguments and returns empty outputs.
     """
@@ -64,9 +79,13 @@ def opaque(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
 
     def decorate(launcher: F) -> F:
         qualified = _qualify(name)
-        op = torch.library.custom_op(qualified, launcher, mutates_args=(), schema=schema[len(name) :])
-        op.register_fake(fake)
-        overload = getattr(getattr(torch.ops, qualified.split("::")[0]), name).default
+        namespace = getattr(torch.ops, qualified.split("::")[0])
+        if not hasattr(namespace, name):  # one build may be imported twice
+            # torch.library.custom_op would put several layers of Python around every call.
+            torch.library.define(qualified, schema[len(name) :], tags=torch.Tag.pt2_compliant_tag)
+            torch.library.impl(qualified, "CompositeExplicitAutograd", launcher)
+            torch.library.register_fake(qualified, fake)
+        overload = getattr(namespace, name).default
 
         def call(*arguments: Any) -> Any:
             return overload(*arguments) if is_compiling() else launcher(*arguments)

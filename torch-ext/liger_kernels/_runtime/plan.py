@@ -18,7 +18,8 @@ class Pattern(enum.Enum):
     MAP = enum.auto()  # elements are independent
     ROWS = enum.auto()  # reduces each row, so it wants the row whole
     HEADS = enum.auto()  # a token's heads, whole if they fit, all combined with one row of a table
-    HEAD_SUMS = enum.auto()  # the same, and sums over the tokens, so it wants few programs
+    NORMED_HEADS = enum.auto()  # the same with weights, which a program should load once for many tokens
+    HEAD_SUMS = enum.auto()  # also sums over the tokens, in registers
     SUMS = enum.auto()  # also sums over rows, in registers, so it wants few programs
     STREAM = enum.auto()  # reduces rows that are too long for any tile
     COLUMNS = enum.auto()  # reduces each column of a few hundred rows
@@ -82,8 +83,10 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     if pattern is Pattern.HEADS:
         elements = max(cols, 4096 if live <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
         return Tiles(elements // cols, cols, _MAX_GPU_GRID, min(max(2, elements // 1024), 16))
-    if pattern is Pattern.HEAD_SUMS:
-        return Tiles(max(1, 2048 // cols), cols, 4 * chip.cores, 4, 3)
+    if pattern in (Pattern.NORMED_HEADS, Pattern.HEAD_SUMS):
+        # Forward 1.10, or 1.42 with a program for each token. Backward 1.2, or 2.0 with 2 warps or two tiles for q.
+        programs = (4 if pattern is Pattern.HEAD_SUMS else 8) * chip.cores
+        return Tiles(max(1, 4096 // cols), cols, programs, 4, min(3, 1 + chip.buffer // (4096 * streamed)))
     if pattern is Pattern.ROWS:
         # 32 or more live elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
         # warps and 1.76 with 16.

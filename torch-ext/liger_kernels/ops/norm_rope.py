@@ -57,10 +57,13 @@ def _plan(specs: tuple[Any, ...], form: tuple[Any, ...]) -> tuple[Launch, Launch
     itemsize = max(t.dtype.itemsize for t in (q, k, dq, dk) if t)
     streamed = 2 * (itemsize * (2 if dq else 1) + max(q_dtype.itemsize, k_dtype.itemsize))
     width = 2 * pairs + (rest if rotary_dim < size else 0)
-    tiles = plan_tiles(chip(q.device), Pattern.HEAD_SUMS if dq else Pattern.HEADS, width, streamed, 12 if dq else 4)
+    tiles = plan_tiles(
+        chip(q.device), Pattern.HEAD_SUMS if dq else Pattern.NORMED_HEADS, width, streamed, 12 if dq else 4
+    )
     rows = max(1, tiles.rows * tiles.cols // ceil_pow2(width))
     q_rows, k_rows = (min(rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
-    tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // rows))
+    if not dq:
+        tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // rows))
     programs = tiles.grid(batch * steps)
     launch = Launch(
         norm_rope_kernel, q.device, tiles, programs, copy, n_tokens=batch * steps, n_steps=steps, **arguments,

@@ -15,7 +15,7 @@ from ..ops.sublayers import Linears
 from . import flow
 from .blocks import rms_of
 from .linears import parameters_of
-from .rotary import Unnormed, form_of, replacement
+from .rotary import Unnormed, form_of, replacement, takes_norms
 from .swap import Forward, Left, Swap, constants_of, copied, redecorated
 
 _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
@@ -39,7 +39,7 @@ def _projection(name: str) -> Forward:
 
 def _head_norm(name: str) -> Forward:
     def method(self: Any, x: Tensor) -> Any:
-        rms = rms_of(self._modules.get(name), x.dtype, x.shape[-1]) if x.dim() == 4 else None
+        rms = rms_of(self._modules.get(name), x.dtype, x.shape[-1]) if x.dim() > 2 else None
         return getattr(self, name)(x) if rms is None or rms[0] is None else Unnormed(x, rms)
 
     return method
@@ -96,8 +96,8 @@ def attention_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
     while forward is not source and forward.__globals__["__name__"].startswith(_DECORATORS):
         forward = forward.__wrapped__
     projections = flow.projections(source) if fuse and forward is source else ()
-    norms = flow.head_norms(source, names[0]) if fuse and forms.get(names[0], [None])[0] == "tables" else ()
-    if not all(rms_of(module._modules.get(name), torch.float32) for name in norms):
+    norms = flow.head_norms(source, names[0]) if fuse and takes_norms(forms.get(names[0])) else ()
+    if not all((rms := rms_of(module._modules.get(name), torch.float32)) and rms[0] is not None for name in norms):
         norms = ()
     notes = [f"with {' and '.join(norms)}"] if norms else []
     notes += [f"but not {unknown}, which is not a known rotation"] if unknown else []

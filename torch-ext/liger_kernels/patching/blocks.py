@@ -4,6 +4,7 @@ Each forward steps aside for a call that it was not probed with, and once anothe
 """
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..ops.glu import activated, glu
 from ..ops.norm import norm
 from ..ops.sublayers import Linears, Norm, gated_mlp
 from .linears import parameters_of
-from .swap import Forward, Left, Swap, View, constants_of
+from .swap import Forward, Left, Swap, constants_of
 
 _GROUPED = ("auto", "grouped_mm", "batched_mm")
 
@@ -119,24 +120,34 @@ def _mlp_forward(base: Any, body: tuple[Any, ...], fuse: bool) -> Forward:
     return forward
 
 
+def for_compiler(module: Any) -> Forward:
+    """The module's plain forward if it is our RMSNorm or gated MLP and may be fused, and else the module."""
+    ours = constants_of(module, _rms_norm_forward) or constants_of(module, _mlp_forward)
+    return partial(type(module)._liger_parts[1], module) if ours else module
+
+
 def _experts_forward(base: Any) -> Forward:
     """transformers' matmuls over all the experts ask the module's `_apply_gate` for what lies between them."""
-    plain = base.forward
+    plain = base._apply_gate
+
+    def _apply_gate(self: Any, both: torch.Tensor) -> Any:
+        activation = activation_of(self.act_fn) if base._apply_gate is plain else None
+        return glu(both, activation=activation) if activation else base._apply_gate(self, both)
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        activation = activation_of(self.act_fn)
-        if activation is None or self.config._experts_implementation not in _GROUPED or base.forward is not plain:
-            return base.forward(self, *inputs, **named)
-        return plain(View(self, {"_apply_gate": lambda both: glu(both, activation=activation)}), *inputs, **named)
+        return base.forward(self, *inputs, **named)
 
+    vars(forward)["methods"] = {"_apply_gate": _apply_gate}
     return forward
 
 
 def _experts_swap(module: Any) -> Swap | Left:
-    from transformers.integrations.moe import _default_apply_gate
-
-    if getattr(getattr(module, "_apply_gate", None), "__func__", None) is not _default_apply_gate:
+    gate = getattr(module, "_apply_gate", None)
+    origin = getattr(gate, "__module__", None), getattr(gate, "__name__", None)
+    if origin != ("transformers.integrations.moe", "_default_apply_gate"):
         return Left("its experts have a gate of their own")
+    if not getattr(module, "has_gate", True):
+        return Left("its experts have no gate")
     if module.config._experts_implementation not in _GROUPED:
         return Left(f"its experts_implementation is none of {', '.join(_GROUPED)}")
     if activation_of(getattr(module, "act_fn", None)) is None:

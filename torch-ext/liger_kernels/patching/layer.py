@@ -9,9 +9,9 @@ from torch import nn
 from ..ops.norm import norm
 from ..ops.sublayers import normed_linears, residual_mlp
 from .attention import Projected, projections_of
-from .blocks import mlp_of, rms_of
+from .blocks import for_compiler, mlp_of, rms_of
 from .flow import Layout, layer_layout
-from .swap import Forward, Left, Swap, redecorated
+from .swap import Forward, Left, Swap, View, redecorated
 
 
 def _attend(parts: Any, layout: Layout, x: Any, named: dict[str, Any]) -> tuple[Any, Any]:
@@ -51,18 +51,25 @@ def _layer_forward(base: Any, layout: Layout) -> Forward:
     parameters = list(inspect.signature(source).parameters.values())[1:]
     names = tuple(p.name for p in parameters if p.kind is not p.VAR_KEYWORD)
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    takes_rest = len(names) < len(parameters)
+    takes_rest, known = len(names) < len(parameters), set(names)
+    compiled = [name for name in layout[:6] if name and name != layout.attention]
 
     def layer(self: Any, *inputs: Any, **named: Any) -> Any:
-        given = {names[i]: value for i, value in enumerate(inputs[: len(names)])}
-        bound = {**defaults, **given, **named}
-        rest = {key: value for key, value in named.items() if key not in names}
-        twice = len({**given, **named}) != len(inputs) + len(named)
-        if twice or len(bound) != len(names) + len(rest) or (rest and not takes_rest):
+        parts = self._modules
+        if torch.compiler.is_compiling():  # a compiler joins norms, activations and additions, but not across our ops
+            return source(View(self, {name: for_compiler(parts[name]) for name in compiled}), *inputs, **named)
+        given = dict(zip(names, inputs, strict=False)) | named
+        rest = defaults | given
+        if (
+            len(given) < len(inputs) + len(named)
+            or not rest.keys() >= known
+            or not (takes_rest or rest.keys() == known)
+        ):
             return source(self, *inputs, **named)  # which says what is wrong with the call
-        passed = {keyword: bound[name] for keyword, name in layout.passed}
-        x, mixed = _attend(self._modules, layout, bound[names[0]], {**passed, **rest} if layout.passes_rest else passed)
-        return _feed(self._modules, layout, x, mixed)
+        passed = {keyword: rest[name] for keyword, name in layout.passed}
+        x, *_ = map(rest.pop, names)
+        x, mixed = _attend(parts, layout, x, dict(**passed, **rest) if layout.passes_rest else passed)
+        return _feed(parts, layout, x, mixed)
 
     decorated = redecorated(plain, layer)
 

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .._bodies import has_global_hooks, hooks_of, is_watched
+from .._runtime import is_checkpointed
 from .swap import is_bare, runs_class_forward
 
 PLAIN = (Tensor, nn.Parameter)
-_LINEAR_FORWARD = nn.Linear.forward
+_LINEAR_FORWARD = (
+    nn.Linear.forward if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear) else None
+)
 
 
 def _inside(module: Any) -> Any:
@@ -45,17 +48,20 @@ def linear_of(head: nn.Module) -> nn.Linear | str:
 def parameters_of(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
     """The weight and the bias of each of these parts in turn, if all are linear layers that only call `F.linear`."""
     found: list[Any] = []
-    if torch.compiler.is_compiling():  # a graph gains nothing from it
+    # A checkpoint keeps nothing anyway, and its second forward stops short of the last matmul if that is on its own.
+    if torch.compiler.is_compiling() or is_checkpointed():
         return None
+    if torch._C._is_torch_function_mode_enabled():
+        if any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack()):
+            return None
     if nn.Linear.forward is not _LINEAR_FORWARD or nn.functional.linear is not torch._C._nn.linear:
         return None
-    for name in names:
-        linear = module._modules.get(name)
+    for linear in map(module._modules.get, names):
         if type(linear) is not nn.Linear or not is_bare(linear):
             return None
         own = linear._parameters  # FSDP1 replaces parameters with plain attributes
         found += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
-    return found if all(tensor is None or type(tensor) in PLAIN for tensor in found) else None
+    return found
 
 
 def _custom_placement(head: nn.Module) -> bool:

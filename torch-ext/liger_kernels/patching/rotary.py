@@ -22,8 +22,12 @@ class Unnormed:
     def __init__(self, x: Tensor, rms: Norm) -> None:
         self.x, self.rms, self.shape, self.dtype = x, rms, x.shape, rms[1][5] or x.dtype
 
-    def transpose(self, first: int, second: int) -> "Unnormed":
-        return Unnormed(self.x.transpose(first, second), self.rms)
+    def transpose(self, first: int, second: int) -> Any:
+        if self.x.dim() - 1 in (first, second):
+            return _normed(self).transpose(first, second)
+        self.x = self.x.transpose(first, second)
+        self.shape = self.x.shape
+        return self
 
 
 def _normed(x: Any) -> Any:
@@ -87,6 +91,11 @@ def form_of(function: Any) -> tuple[str, Any] | None:
     if isinstance(function, nn.Module):  # a hook of the kernels package
         function = original_function(type(function))
     return in_isolation(_probe, function)
+
+
+def takes_norms(form: tuple[str, Any] | None) -> bool:
+    """Whether one kernel has this rotation together with the heads' norms: not the interleaved or the reversed one."""
+    return form is not None and form[0] == "tables" and not any(form[1][3:5])
 
 
 def replacement(namespace: dict[str, Any], name: str) -> Forward:

@@ -130,11 +130,12 @@ def _move(module: nn.Module, cls: Any) -> None:
 
 def is_bare(module: Any, harmless: str = "") -> bool:
     """Whether a call runs the class's forward and nothing else, but for forward hooks from the `harmless` module."""
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    own = module.__dict__
+    if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"] or "forward" in own:
         return False
-    if module._forward_hooks and not all(_origin(hook) == harmless for hook in module._forward_hooks.values()):
+    if own["_forward_hooks"] and not all(_origin(hook) == harmless for hook in own["_forward_hooks"].values()):
         return False
-    return "forward" not in module.__dict__ and module._compiled_call_impl is None and not has_global_hooks()
+    return own.get("_compiled_call_impl") is None and not has_global_hooks()
 
 
 def _origin(hook: Any) -> str | None:
@@ -147,7 +148,7 @@ def constants_of(module: Any, build: Callable[..., Forward], harmless: str = "")
     parts = getattr(cls, "_liger_parts", None)
     if parts is None or parts[3] is not build or parts[0].forward is not parts[1] or cls.forward is not parts[2]:
         return None
-    return parts[4] if is_bare(module, harmless) else None
+    return parts[4] if cls.__call__ is nn.Module.__call__ and is_bare(module, harmless) else None
 
 
 def put(module: nn.Module, swap: Swap) -> None:

@@ -85,7 +85,7 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
         return Tiles(elements // cols, cols, _MAX_GPU_GRID, min(max(2, elements // 1024), 16))
     if pattern in (Pattern.NORMED_HEADS, Pattern.HEAD_SUMS):
         # Forward 1.10, or 1.42 with a program for each token. Backward 1.2, or 2.0 with 2 warps or two tiles for q.
-        programs = (4 if pattern is Pattern.HEAD_SUMS else 8) * chip.cores
+        programs = (3 if pattern is Pattern.HEAD_SUMS else 8) * chip.cores
         return Tiles(max(1, 4096 // cols), cols, programs, 4, min(3, 1 + chip.buffer // (4096 * streamed)))
     if pattern is Pattern.ROWS:
         # 32 or more live elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4

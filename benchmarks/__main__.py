@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import gc
 import importlib.metadata
 import json
 import re
@@ -18,6 +17,7 @@ from liger_kernels._runtime import default_device
 
 from . import charts, decoding, losses, ops, report, training
 from .case import Settings
+from .timing import free_memory
 
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted([*ops.CASES, *losses.CASES, *decoding.CASES, *training.CASES], key=lambda case: case.suite == "ops")
@@ -57,9 +57,7 @@ def main() -> None:
             print(f"[{number}/{len(chosen)}] {case.suite}: {case.name}", end="", file=sys.stderr, flush=True)
             torch.manual_seed(0)
             start, result = time.monotonic(), case.run(settings)
-            if device.type != "cpu":  # the next case may need the memory for other processes
-                gc.collect()
-                getattr(torch, device.type).empty_cache()
+            free_memory(device)
             print(f" ({time.monotonic() - start:.0f} s)", file=sys.stderr)
             run["results"].append({"suite": case.suite, "name": case.name, **dataclasses.asdict(result)})
             arguments.json.write_text(json.dumps(run, indent=1) + "\n")

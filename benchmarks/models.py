@@ -1,6 +1,5 @@
 """Real architectures with random weights, and a process for each contender, since some change transformers for all."""
 
-import gc
 import multiprocessing
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import torch
 import liger_kernels
 
 from .case import COMPILED, LIGER, OURS, Settings, peer
+from .timing import free_memory, rotated
 
 BOTH, HUB = "liger_kernels, compiled", "use_kernels=True"
 PROFILED = "liger_kernels, profiled"  # a process launches more slowly ever after it has run the profiler
@@ -89,14 +89,11 @@ def built(name: str, model: str, s: Settings) -> Any:
     return net
 
 
-def release(s: Settings, models: bool = True) -> None:
-    """Leaves the card's memory to the other processes."""
-    if models:
-        built.cache_clear()
-        torch.compiler.reset()
-    gc.collect()
-    if s.device.type != "cpu":
-        getattr(torch, s.device.type).empty_cache()
+def dismiss(name: str, s: Settings) -> None:
+    """Drops this process's models."""
+    built.cache_clear()
+    torch.compiler.reset()
+    free_memory(s.device)
 
 
 @cache
@@ -121,8 +118,7 @@ def in_turns(names: Iterable[str], function: Callable[..., Any], model: str, s: 
     """`function(name, model, s)` for each round, one contender at a time."""
     answers: dict[str, list[Any]] = {name: [] for name in names}
     for turn in range(s.rounds):
-        order = list(answers)
-        for name in order[turn % len(order) :] + order[: turn % len(order)]:
+        for name in rotated(list(answers), turn):
             if answer := ask([name], function, model, s):
                 answers[name].append(answer[name])
             else:
@@ -133,7 +129,3 @@ def in_turns(names: Iterable[str], function: Callable[..., Any], model: str, s: 
 def available(s: Settings, *names: str) -> list[str]:
     absent = [] if peer("liger_kernel.transformers", s) else [LIGER]
     return [name for name in names if name not in absent and not (s.small and name in (COMPILED, BOTH))]
-
-
-def dismiss(name: str, s: Settings) -> None:
-    release(s)

@@ -1,5 +1,6 @@
 """Clocks and the memory gauge. Contenders take turns, round after round, and each figure is the median round."""
 
+import gc
 import statistics
 import sys
 import time
@@ -15,6 +16,18 @@ Clock = Callable[[Step, torch.device], float]
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize(device)
+
+
+def free_memory(device: torch.device) -> None:
+    """Leaves what is no longer in use to other processes."""
+    gc.collect()
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()
+
+
+def rotated(names: list[str], turn: int) -> list[str]:
+    """The order of a round, so that nobody always goes first."""
+    return names[turn % len(names) :] + names[: turn % len(names)]
 
 
 def wall_us(step: Step, device: torch.device, seconds: float = 0.1) -> float:
@@ -62,7 +75,7 @@ def race(steps: Mapping[str, Step], clock: Clock, device: torch.device, rounds: 
             print(f"\n  leaving out {name}: {error!r:.300}", file=sys.stderr)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:  # nobody always follows the same peer
+        for name in rotated(names, turn):
             times[name].append(clock(steps[name], device))
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .case import COMPILED, EAGER, LIGER, OURS, Case, Result, Settings
-from .models import BOTH, PROFILED, ask, available, built, dismiss, in_turns, release
-from .timing import kernels_us, wall_us
+from .models import BOTH, PROFILED, ask, available, built, dismiss, in_turns
+from .timing import free_memory, kernels_us, wall_us
 
 BATCH, LENGTH, STEPS = 4, 2048, 3
 IMAGE_SIDE = 32  # patches, which makes 448 pixels and 256 tokens
@@ -49,7 +49,7 @@ def _trainer(name: str, model: str, s: Settings) -> Iterator[Callable[..., Calla
     finally:
         optimizer.zero_grad()
         optimizer.state.clear()
-        release(s, models=False)
+        free_memory(s.device)
 
 
 def _build(name: str, model: str, s: Settings) -> None:
@@ -79,7 +79,7 @@ def _profile(name: str, model: str, s: Settings) -> dict[str, float]:
         step()
         step()
         kernels = kernels_us(step, s.device, STEPS)
-    release(s)
+    dismiss(name, s)
     return kernels
 
 
@@ -110,7 +110,7 @@ def _compilations(name: str, model: str, s: Settings) -> int:
                 triton.knobs.runtime.jit_post_compile_hook = lambda **facts: compiled.append(facts["key"])
             steps(BATCH, length)()
     triton.knobs.runtime.jit_post_compile_hook = None
-    release(s)
+    dismiss(name, s)
     return len(compiled)
 
 
@@ -128,7 +128,7 @@ def _longest(name: str, model: str, s: Settings) -> int:
             except torch.OutOfMemoryError:
                 return False
             finally:
-                release(s, models=False)
+                free_memory(s.device)
 
         low, high = 0, GRAIN if s.small else 16 * GRAIN
         fits(GRAIN // 8)  # makes the optimizer's states

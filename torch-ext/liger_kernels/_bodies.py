@@ -193,6 +193,19 @@ def switched_norm_body(cls: type, with_scale: bool) -> Any:
     return _norm(cls, with_scale)
 
 
+def norm_arguments(module: Any, body: tuple[Any, ...], dtype: Any, activation: str = "silu") -> tuple[Any, Any]:
+    """The weight and the options that `norm` takes to do as that body does to an input of this dtype."""
+    eps_name, offset, rounding, promotes, _ = body
+    weight = result = None
+    if offset is not None:
+        weight = module._parameters.get("weight")  # nn.Module's __getattr__ would cost a tenth of the call
+        if weight is None:
+            weight = module.weight
+        if promotes and weight is not None and weight.dtype != dtype:
+            result = torch.promote_types(weight.dtype, dtype)
+    return weight, (getattr(module, eps_name), offset or 0.0, rounding, activation, False, result)
+
+
 @torch.compiler.assume_constant_result
 def rotary_body(cls: type) -> Any:
     """Whether it reads only the tables' first halves and lets channels beyond the tables pass; whether the tables are
@@ -219,6 +232,12 @@ def rotary_arguments(body: tuple[Any, ...], q: Any, k: Any, cos: Tensor, sin: Te
 def mlp_body(cls: type) -> Any:
     """Whether gate and up share a projection, the attribute that holds the activation, or else the activation."""
     return _mlp(cls)
+
+
+def mlp_activation(module: Any, body: tuple[Any, ...]) -> Any:
+    """`glu`'s name for the activation that the module has now, or None."""
+    parts, (_, attribute, fixed) = module._modules, body
+    return fixed or activation_of(parts[attribute] if attribute in parts else getattr(module, attribute))
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

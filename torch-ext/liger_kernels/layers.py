@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ._bodies import (
     ACTIVATION_KEYS,
-    activation_of,
+    mlp_activation,
     mlp_body,
+    norm_arguments,
     norm_body,
     original_function,
     rotary_arguments,
@@ -69,22 +70,12 @@ def _norm(module: Any, x: Tensor, gate: Tensor | None, own: tuple[Any, ...]) -> 
     arguments = (x,) if gate is None else (x, gate)
     if body is None:
         return _original(module, *arguments)
-    eps_name, offset, rounding, promotes, activation = body
-    activation = ACTIVATION_KEYS.get(getattr(module, activation)) if activation else "silu"
+    activation = ACTIVATION_KEYS.get(getattr(module, body[-1])) if body[-1] else "silu"
     if activation is None:
         return _original(module, *arguments)
-    weight = module._parameters.get("weight")  # nn.Module's __getattr__ would cost a tenth of the call
-    if offset is None:
-        weight, offset = None, 0.0
-    elif weight is None:
-        weight = module.weight
-    dtype = None
-    if promotes and weight is not None and weight.dtype != x.dtype:
-        dtype = torch.promote_types(weight.dtype, x.dtype)
+    weight, options = norm_arguments(module, body, getattr(x, "dtype", None), activation)  # `norm` names a bad x
     try:
-        return norm(
-            x, None, gate, weight, None, (getattr(module, eps_name), offset, rounding, activation, False, dtype)
-        )
+        return norm(x, None, gate, weight, None, options)
     except ValueError as error:
         return _original(module, *arguments, refused=error)
 
@@ -142,9 +133,7 @@ def _mlp(module: Any, x: Tensor, own: str) -> Tensor:
     body = (False, None, own) if isinstance(module, _Layer) else mlp_body(type(module))
     if body is None:
         return _original(module, x)
-    packed, attribute, activation = body
-    if attribute:
-        activation = activation_of(getattr(module, attribute))
+    packed, activation = body[0], mlp_activation(module, body)
     if activation is None:
         return _original(module, x)
     halves = (module.gate_up_proj(x),) if packed else (module.gate_proj(x), module.up_proj(x))

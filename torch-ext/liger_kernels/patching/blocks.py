@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._bodies import ACTIVATION_KEYS, EPS_NAMES, activation_of, mlp_body, norm_body, switched_norm_body
+from .._bodies import (
+    ACTIVATION_KEYS,
+    EPS_NAMES,
+    activation_of,
+    mlp_activation,
+    mlp_body,
+    norm_arguments,
+    norm_body,
+    switched_norm_body,
+)
 from .._runtime import autocast_dtype
 from ..ops.glu import activated, glu
 from ..ops.norm import norm
@@ -21,24 +30,12 @@ from .swap import Forward, Left, Swap, constants_of
 _GROUPED = ("auto", "grouped_mm", "batched_mm")
 
 
-def _rms(module: Any, body: tuple[Any, ...], dtype: torch.dtype, activation: str = "silu") -> Norm:
-    eps_name, offset, rounding, promotes, _ = body
-    weight = promoted = None
-    if offset is not None:
-        weight = module._parameters.get("weight")  # quicker than nn.Module's __getattr__
-        if weight is None:
-            weight = module.weight
-        if promotes and weight.dtype != dtype:
-            promoted = torch.promote_types(weight.dtype, dtype)
-    return weight, (getattr(module, eps_name), offset or 0.0, rounding, activation, False, promoted)
-
-
 def rms_of(module: Any, dtype: torch.dtype, width: int | None = None) -> Norm | None:
     """What the module would do to an input of that dtype and width, if it is our RMSNorm and may be fused."""
     constants = constants_of(module, _rms_norm_forward)
     if constants is None or constants[1] != 1:
         return None
-    rms = _rms(module, constants[0], dtype)
+    rms = norm_arguments(module, constants[0], dtype)
     return rms if rms[0] is None or width is None or rms[0].shape == (width,) else None
 
 
@@ -49,7 +46,7 @@ def _rms_norm_forward(base: Any, body: tuple[Any, ...], n_inputs: int) -> Forwar
         activation = ACTIVATION_KEYS.get(getattr(self, activation_name)) if activation_name else "silu"
         if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or base.forward is not plain:
             return base.forward(self, *inputs, **named)
-        weight, options = _rms(self, body, inputs[0].dtype, activation)
+        weight, options = norm_arguments(self, body, inputs[0].dtype, activation)
         try:
             return norm(inputs[0], None, inputs[1] if n_inputs == 2 else None, weight, None, options)
         except ValueError:  # shapes that only PyTorch broadcasts
@@ -87,11 +84,6 @@ def norm_swap(module: nn.Module) -> Swap | Left | None:
     return Swap("rms_norm", _rms_norm_forward, (body, len(inspect.signature(cls.forward).parameters) - 1))
 
 
-def _activation(module: Any, body: tuple[Any, ...]) -> Any:
-    parts, (_, attribute, fixed) = module._modules, body
-    return fixed or activation_of(parts[attribute] if attribute in parts else getattr(module, attribute))
-
-
 def _projections(packed: bool) -> tuple[str, ...]:
     return ("gate_up_proj", "down_proj") if packed else ("gate_proj", "up_proj", "down_proj")
 
@@ -100,7 +92,7 @@ def mlp_of(module: Any) -> tuple[Linears, str] | None:
     """The module's linear layers and activation, if it is our gated MLP and may be fused."""
     constants = constants_of(module, _mlp_forward)
     linears = None if constants is None else parameters_of(module, _projections(constants[0][0]))
-    activation = constants and linears and _activation(module, constants[0])
+    activation = constants and linears and mlp_activation(module, constants[0])
     return (linears, activation) if linears and activation else None
 
 
@@ -108,7 +100,7 @@ def _mlp_forward(base: Any, body: tuple[Any, ...], fuse: bool) -> Forward:
     plain, packed = base.forward, body[0]
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        parts, activation = self._modules, _activation(self, body)
+        parts, activation = self._modules, mlp_activation(self, body)
         if named or len(inputs) != 1 or activation is None or base.forward is not plain:
             return base.forward(self, *inputs, **named)
         if fuse and (linears := parameters_of(self, _projections(packed))):

@@ -15,12 +15,13 @@ import torch
 
 from liger_kernels._runtime import default_device
 
-from . import charts, decoding, losses, ops, report, training
+from . import charts, decoding, divergences, losses, norms, ops, policies, report, rows, training
 from .case import Settings
 from .timing import free_memory
 
+AREAS = ops, norms, rows, losses, divergences, policies, decoding, training
 # The `ops` suite comes last, since its profiler slows every later launch.
-CASES = sorted([*ops.CASES, *losses.CASES, *decoding.CASES, *training.CASES], key=lambda case: case.suite == "ops")
+CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 
 
 def _machine(device: torch.device) -> dict[str, str]:

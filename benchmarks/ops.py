@@ -54,31 +54,31 @@ def _attention_inputs(s: Settings, batch: int, tokens: int, *table: int) -> list
     return [q, k, angles.cos(), angles.sin()]
 
 
-def _training(s: Settings, functions: dict[str, Any], inputs: Sequence[Any], least_bytes: int) -> Result:
+def race_training(s: Settings, functions: dict[str, Any], inputs: Sequence[Any], least_bytes: int) -> Result:
     steps = {name: training_step(function, inputs) for name, function in functions.items()}
     return Result(race(steps, device_us, s.device, s.rounds), least_bytes / bytes_per_us(s.device))
 
 
 def rms_norm(rows: int, width: int, s: Settings) -> Result:
     x = s.randn(rows, width)
-    return _training(s, _rms_norms(s), [x, s.randn(width)], 5 * x.nbytes)
+    return race_training(s, _rms_norms(s), [x, s.randn(width)], 5 * x.nbytes)
 
 
 def layer_norm(rows: int, width: int, s: Settings) -> Result:
     x, liger = s.randn(rows, width), peer(LIGER_FUNCTIONS, s)
     peers = {LIGER: liger and (lambda x, w, b: liger.liger_layer_norm(x, w, b, 1e-5))}
     functions = contenders(s, lk.layer_norm, lambda x, w, b: F.layer_norm(x, w.shape, w, b), **peers)
-    return _training(s, functions, [x, s.randn(width), s.randn(width)], 5 * x.nbytes)
+    return race_training(s, functions, [x, s.randn(width), s.randn(width)], 5 * x.nbytes)
 
 
 def swiglu(s: Settings) -> Result:
     gate = s.randn(8192, 14336)
-    return _training(s, _swiglus(s), [gate, s.randn(8192, 14336)], 8 * gate.nbytes)
+    return race_training(s, _swiglus(s), [gate, s.randn(8192, 14336)], 8 * gate.nbytes)
 
 
 def rope(s: Settings) -> Result:
     inputs = _attention_inputs(s, 4, 4096, 1)
-    return _training(s, _ropes(s), inputs, 4 * (inputs[0].nbytes + inputs[1].nbytes))
+    return race_training(s, _ropes(s), inputs, 4 * (inputs[0].nbytes + inputs[1].nbytes))
 
 
 def multimodal_rope(s: Settings) -> Result:
@@ -91,7 +91,7 @@ def multimodal_rope(s: Settings) -> Result:
 
     ours = partial(lk.liger_multimodal_rotary_pos_emb, mrope_section=sections)
     functions = contenders(s, ours, eager, **{LIGER: liger and (lambda *t: liger.liger_qwen2vl_mrope(*t, sections))})
-    return _training(s, functions, inputs, 4 * (inputs[0].nbytes + inputs[1].nbytes))
+    return race_training(s, functions, inputs, 4 * (inputs[0].nbytes + inputs[1].nbytes))
 
 
 def cross_entropy(s: Settings) -> Result:
@@ -99,7 +99,7 @@ def cross_entropy(s: Settings) -> Result:
     target = torch.randint(logits.shape[1], logits.shape[:1], device=s.device)
     peers = {LIGER: liger and liger.liger_cross_entropy}
     functions = contenders(s, lk.liger_cross_entropy, lambda x, y: F.cross_entropy(x.float(), y), **peers)
-    return _training(s, functions, [logits, target], 3 * logits.nbytes)
+    return race_training(s, functions, [logits, target], 3 * logits.nbytes)
 
 
 @torch.no_grad()

@@ -16,7 +16,8 @@ import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 
 from .capture import calls_of  # noqa: E402
-from .cases import CASES, Case  # noqa: E402
+from .cases import CASES  # noqa: E402
+from .cases.case import Case  # noqa: E402
 from .compiler import compile_call  # noqa: E402
 from .faults import faults  # noqa: E402
 from .sweep import DTYPES, boundaries, launches, planning_for  # noqa: E402

@@ -52,4 +52,4 @@ def test_every_kernel_is_run(target):
     for buffer, sizes in TILINGS.values():
         target("Ascend910B1", buffer)
         calls += [call for op in OPS for call in calls_of(step, op, sizes)]
-    assert kernels.left_out(kernels.PACKAGE, calls) == [], "never run: add a row to liger_kernels/_check/table.py"
+    assert kernels.left_out(kernels.PACKAGE, calls) == [], "never run: add a row to liger_kernels/_check/table/"

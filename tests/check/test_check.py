@@ -36,7 +36,7 @@ def test_every_public_op_has_a_row():
     functions = {name: value for name in lk.__all__ if inspect.isfunction(value := getattr(lk, name))}
     public = {name for name, value in functions.items() if value.__module__.split(".")[1] in ("ops", "losses")}
     assert "rms_norm" in public
-    assert public - {op.name.partition("[")[0] for op in OPS} == set(), "add a row to liger_kernels/_check/table.py"
+    assert public - {op.name.partition("[")[0] for op in OPS} == set(), "add a row to liger_kernels/_check/table/"
     assert len({op.name for op in OPS}) == len(OPS)
 
 

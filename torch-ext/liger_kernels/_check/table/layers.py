@@ -1,33 +1,21 @@
-"""One row for each public op: its inputs, our function, the same in eager PyTorch, and torch_npu's fused op."""
+"""The ops of a training step."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..losses import causal_lm, cross_entropy, log_probs
-from ..ops import glu, norm, norm_rope, rope, sublayers
-from .inputs import Inputs
+from ...losses import causal_lm, cross_entropy, log_probs
+from ...ops import glu, norm, norm_rope, rope, sublayers
+from ..inputs import Inputs
+from .op import Op, wide
 
 EPS = 1e-6
 
 
-class Op(NamedTuple):
-    name: str  # the public name; a further row for it adds "[its form]"
-    inputs: Callable[[Inputs], tuple[Any, ...]]
-    ours: Callable[..., Any]
-    eager: Callable[..., Any]  # also the reference, when given wider dtypes, so it must not cast them down
-    fused: Callable[..., Any] | None = None  # takes the torch_npu module, then the inputs
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    y = _wide(x)
+    y = wide(x)
     return weight * (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + EPS)).to(x.dtype)
 
 
@@ -63,16 +51,16 @@ def _multimodal_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: l
 
 
 def _complex_rope(q: Tensor, k: Tensor, frequencies: Tensor) -> list[Tensor]:
-    pairs = (torch.view_as_complex(_wide(x).unflatten(-1, (-1, 2))) for x in (q, k))
+    pairs = (torch.view_as_complex(wide(x).unflatten(-1, (-1, 2))) for x in (q, k))
     return [torch.view_as_real(x * frequencies).flatten(-2).to(q.dtype) for x in pairs]
 
 
 def _head_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(_wide(F.linear(x, weight)).flatten(0, 1), labels.flatten())
+    return F.cross_entropy(wide(F.linear(x, weight)).flatten(0, 1), labels.flatten())
 
 
 def _log_probs(x: Tensor, weight: Tensor, labels: Tensor) -> list[Tensor]:
-    z = _wide(F.linear(x, weight)) / 0.7
+    z = wide(F.linear(x, weight)) / 0.7
     log_p = z.log_softmax(-1)
     chosen, entropy = log_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
     return [values * (labels >= 0) for values in (chosen, z.logsumexp(-1), entropy)]
@@ -128,7 +116,7 @@ OPS = [
         "gated_rms_norm",
         lambda new: (new.rows(new.heads, new.head_size), new.rows(new.heads, new.head_size), new(new.head_size)),
         norm.gated_rms_norm,
-        lambda x, gate, weight: (_rms_norm(x, weight) * F.silu(_wide(gate))).to(x.dtype),
+        lambda x, gate, weight: (_rms_norm(x, weight) * F.silu(wide(gate))).to(x.dtype),
     ),
     Op(
         "layer_norm",

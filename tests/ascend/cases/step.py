@@ -1,15 +1,4 @@
-"""The sweep: one entry for each op, or for each form of it that compiles to other code.
-
-A case's function takes `(new, rows, size)` and returns what the op returns; the gate runs the backward.
-`new(*shape)` is a tensor of the dtype under test that wants a gradient; `grad=False` and `dtype=` change that, and an
-integer dtype gives zeros. No kernel and no matmul really runs, so sizes cost little.
-
-Put a model's size first: that one also runs without gradients, for the GPUs, and with more than 65535 rows.
-Where sizes are plain widths, the gate adds those at which the planner goes from whole rows to column tiles.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+"""What a training step runs. These stay on the vector unit, and no reason excuses them."""
 
 import torch
 
@@ -17,16 +6,8 @@ import liger_kernels as lk
 from liger_kernels.ops import sublayers
 from liger_kernels.ops.glu import activated
 
+from .case import HIDDEN, VOCABULARY, Case
 
-class Case(NamedTuple):
-    name: str
-    run: Callable
-    sizes: Sequence
-    slow_because: str = ""  # allows scalar loops and gathers, and is printed in docs/ascend.md
-
-
-HIDDEN = [4096, 1, 128, 577, 5120, 32768]
-VOCABULARY = [128256, 1, 577, 50257, 262144]
 INTERMEDIATE = [14336, 1, 577, 32768]
 HEADS = [(32, 8, 128), (128, 128, 256), (128, 1, 32), (1, 1, 64), (71, 3, 80), (40, 8, 88)]  # of q, of k, their size
 
@@ -109,7 +90,6 @@ def log_probs_options(new, m, n):
     return lk.linear_log_probs(*head(new, m, n), temperature=0.7, softcap=30.0, return_entropy=True, return_argmax=True)
 
 
-#: What a training step runs. These stay on the vector unit, and no reason excuses them.
 TRAINING_STEP = [
     Case("rms_norm", lambda new, m, n: lk.rms_norm(new(m, n), new(n)), HIDDEN),
     Case("rms_norm_gemma", lambda new, m, n: lk.rms_norm(new(m, n), new(n), offset=1.0, rounding="gemma"), [2304]),
@@ -146,8 +126,3 @@ TRAINING_STEP = [
     Case("log_probs", lambda *a: lk.linear_log_probs(*head(*a), temperature=0.7, return_entropy=True), [151936]),
     Case("log_probs_options", log_probs_options, [50257]),
 ]
-
-#: Here a slow path is allowed where `slow_because` says why.
-OTHERS = []
-
-CASES = TRAINING_STEP + OTHERS

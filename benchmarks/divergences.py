@@ -1,0 +1,5 @@
+"""Divergences and distillation."""
+
+from .case import Case
+
+CASES: list[Case] = []

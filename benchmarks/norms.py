@@ -1,0 +1,5 @@
+"""The further norms."""
+
+from .case import Case
+
+CASES: list[Case] = []

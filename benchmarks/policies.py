@@ -1,0 +1,5 @@
+"""The preference and reinforcement losses."""
+
+from .case import Case
+
+CASES: list[Case] = []

@@ -1,0 +1,3 @@
+"""Divergences and distillation."""
+
+CASES = []

@@ -1,0 +1,3 @@
+"""The further norms."""
+
+CASES = []

@@ -1,0 +1,3 @@
+"""The preference and reinforcement losses."""
+
+CASES = []

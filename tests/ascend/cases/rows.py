@@ -1,0 +1,3 @@
+"""Softmax, its kin and the attention built on them."""
+
+CASES = []

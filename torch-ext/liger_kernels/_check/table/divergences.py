@@ -1,0 +1,5 @@
+"""Divergences and distillation."""
+
+from .op import Op
+
+OPS: list[Op] = []

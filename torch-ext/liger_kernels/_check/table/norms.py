@@ -1,0 +1,5 @@
+"""The further norms."""
+
+from .op import Op
+
+OPS: list[Op] = []

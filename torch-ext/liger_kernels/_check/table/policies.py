@@ -1,0 +1,5 @@
+"""The preference and reinforcement losses."""
+
+from .op import Op
+
+OPS: list[Op] = []

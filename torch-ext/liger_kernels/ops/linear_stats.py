@@ -18,7 +18,7 @@ from .scale import scale_in_place
 from .token_stats import LOG_PROB, OPTIONS_SCHEMA, Maybe, Options
 
 MAX_BYTES = 2**30
-_ROW_ALIGNMENT = 64  # elements. Matmuls and the kernel's wide loads both want each row of logits aligned.
+ROW_ALIGNMENT = 64  # elements. Matmuls and the kernel's wide loads both want each row of logits aligned.
 _CHUNK_ALIGNMENT = 128  # tokens: a matmul's tile
 
 
@@ -33,7 +33,7 @@ class Head(NamedTuple):
     class_weight: Maybe
 
 
-def _chunk_length(n_tokens: int, token_bytes: int, max_bytes: int) -> int:
+def chunk_length(n_tokens: int, token_bytes: int, max_bytes: int) -> int:
     """The fewest chunks that fit, of even length. A chunk has one token at least."""
     most = max(1, max_bytes // token_bytes)
     step = _CHUNK_ALIGNMENT if most >= 4 * _CHUNK_ALIGNMENT and n_tokens > most else 1
@@ -55,7 +55,7 @@ def _formula(head: Head, accum_dtype: torch.dtype | None, max_bytes: int, option
         logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
         return token_stats.formula(logits, labels, class_weight, options)
 
-    length = _chunk_length(len(hidden), 8 * 4 * len(weight), max_bytes)  # PyTorch holds about eight fp32 copies
+    length = chunk_length(len(hidden), 8 * 4 * len(weight), max_bytes)  # PyTorch holds about eight fp32 copies
     pieces = zip(hidden.split(length), labels.split(length), strict=True)
     return torch.cat([checkpoint(chunk, *piece, use_reentrant=False, preserve_rng_state=False) for piece in pieces])
 
@@ -80,8 +80,8 @@ def _run(*arguments: Any) -> Any:
     if kept is not None:
         labels, upstream = labels[kept], None if upstream is None else upstream[kept]
     labels, upstream = labels.contiguous(), None if upstream is None else upstream.contiguous()
-    n_tokens, stride = len(labels), ceil_div(vocabulary, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    length = _chunk_length(n_tokens, (stride + (0 if kept is None else width)) * dtype.itemsize, max_bytes)
+    n_tokens, stride = len(labels), ceil_div(vocabulary, ROW_ALIGNMENT) * ROW_ALIGNMENT
+    length = chunk_length(n_tokens, (stride + (0 if kept is None else width)) * dtype.itemsize, max_bytes)
 
     stats, d_hidden, d_weight, d_bias = token_stats.zeros(labels), None, None, None
     if wanted[0]:

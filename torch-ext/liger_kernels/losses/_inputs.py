@@ -13,6 +13,8 @@ _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _MAX_VOCABULARY = 2**24  # an argmax travels as an fp32 number
 # Gathering the live tokens costs about as much as computing one token in a hundred.
 _WORTH_SKIPPING = 1 / 64
+#: Waits for the device, raises for a bad label, and gives the positions of the tokens to compute, or None for all.
+Count = Callable[[], Tensor | None]
 
 
 def _refuse_sharded(**tensors: Any) -> None:
@@ -28,13 +30,7 @@ def check_class_weight(name: str, weight: Any, like: Tensor, vocabulary: int) ->
         raise ValueError(f"{name} gets no gradient, so it must not require one")
 
 
-def checked_labels(
-    target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_ignored: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Flat int32 labels with -1 for the ignored, and the positions of the others if skipping these pays.
-
-    Counting them makes the host wait for the device. Where it must not, a bad label is a device assertion.
-    """
+def _labels(target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_ignored: bool) -> tuple[Tensor, Count]:
     if not isinstance(target, Tensor) or target.dtype not in _LABEL_DTYPES:
         raise TypeError(f"target must be a tensor of integers, not {getattr(target, 'dtype', type(target).__name__)}")
     _refuse_sharded(input=like, target=target)
@@ -50,13 +46,28 @@ def checked_labels(
     labels, bad = torch.where(live & known, target, -1).int(), live & ~known
     if not may_wait(like.device) or not (skip_ignored or like.device.type == "cpu"):
         torch._assert_async(~bad.any(), "target holds a label that is neither in the vocabulary nor ignore_index")
-        return labels, None
-    n_live, n_bad = torch.stack((live, bad)).sum(1).tolist()
-    if n_bad:
-        raise ValueError(
-            f"target holds {target[bad][0].item()}, which is neither in [0, {vocabulary}) nor ignore_index"
-        )
-    return labels, live.nonzero()[:, 0] if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
+        return labels, lambda: None
+    counts = torch.stack((live, bad)).sum(1)
+
+    def count() -> Tensor | None:
+        n_live, n_bad = counts.tolist()
+        if n_bad:
+            label = target[bad][0].item()
+            raise ValueError(f"target holds {label}, which is neither in [0, {vocabulary}) nor ignore_index")
+        return live.nonzero()[:, 0] if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
+
+    return labels, count
+
+
+def checked_labels(
+    target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_ignored: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Flat int32 labels with -1 for the ignored, and the positions of the others if skipping these pays.
+
+    Counting them makes the host wait for the device. Where it must not, a bad label is a device assertion.
+    """
+    labels, count = _labels(target, like, vocabulary, ignore_index, skip_ignored)
+    return labels, count()
 
 
 def foresee(labels: Any, ignore_index: int) -> Callable[[int], bool]:
@@ -77,7 +88,7 @@ def foresee(labels: Any, ignore_index: int) -> Callable[[int], bool]:
     return worth_waiting
 
 
-def checked_head(
+def uncounted_head(
     input: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -87,8 +98,11 @@ def checked_head(
     skip_ignored: bool,
     accum_dtype: torch.dtype | None,
     max_bytes: int,
-) -> Head:
-    """The arguments of `F.linear`, by its rules: one dtype, or any under autocast."""
+) -> tuple[Head, Count]:
+    """The arguments of `F.linear`, by its rules: one dtype, or any under autocast.
+
+    The device idles from the count until the first matmul, so a caller queues what it can before it counts.
+    """
     check_floats(input=input, weight=weight, bias=bias)
     if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
         got = None if weight is None else tuple(weight.shape)
@@ -102,9 +116,15 @@ def checked_head(
     dtype = autocast_dtype(input.device) if input.dtype != torch.float64 else None
     if dtype is None and weight.dtype != input.dtype:
         raise TypeError(f"weight is {weight.dtype} and input is {input.dtype}: outside autocast they must agree")
-    labels, kept = checked_labels(target, input, weight.shape[0], ignore_index, skip_ignored)
+    labels, count = _labels(target, input, weight.shape[0], ignore_index, skip_ignored)
     hidden = input.reshape(labels.shape[0], input.shape[-1]).to(dtype or input.dtype)
-    return Head(hidden, weight, bias, labels, kept, class_weight)
+    return Head(hidden, weight, bias, labels, None, class_weight), count
+
+
+def checked_head(*arguments: Any) -> Head:
+    """`uncounted_head`, counted at once."""
+    head, count = uncounted_head(*arguments)
+    return Head(head.hidden, head.weight, head.bias, head.labels, count(), head.class_weight)
 
 
 def working_bytes(head: Head, max_bytes: int, chunk_mem_const: int | None) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._runtime import check_shape
 from ..ops.linear_stats import MAX_BYTES
-from ._inputs import checked_head, working_bytes
+from ._inputs import uncounted_head, working_bytes
 from .cross_entropy import Recipe, head_loss, logits_loss
 
 
@@ -61,11 +61,11 @@ def LigerForCausalLMLoss(
     if lm_head_weight is not None:
         accum_dtype, max_bytes = kwargs.get("accum_dtype"), kwargs.get("max_bytes", MAX_BYTES)
         bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
-        head = checked_head(
+        head, count = uncounted_head(
             flat, lm_head_weight, target, bias, class_weight, ignore_index,
             kwargs.get("skip_ignored", True), accum_dtype, max_bytes,
         )  # fmt: skip
         max_bytes = working_bytes(head, max_bytes, kwargs.get("chunk_mem_const"))
-        return head_loss(recipe, head, target.shape, accum_dtype, max_bytes, num_items_in_batch)
+        return head_loss(recipe, head, count, target.shape, accum_dtype, max_bytes, num_items_in_batch)
     dtype = torch.promote_types(flat.dtype, torch.float32)
     return logits_loss(recipe, flat, target, class_weight, ignore_index, dtype, num_items_in_batch)

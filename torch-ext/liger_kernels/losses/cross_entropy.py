@@ -9,7 +9,7 @@ from torch import Tensor
 from .._runtime import check_choice, check_floats, check_number
 from ..ops.linear_stats import MAX_BYTES, Head, linear_stats, linear_total, weighted
 from ..ops.token_stats import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, Options, token_stats, zeros
-from ._inputs import check_class_weight, checked_head, checked_labels, working_bytes
+from ._inputs import Count, check_class_weight, checked_labels, uncounted_head, working_bytes
 
 
 @dataclass
@@ -114,13 +114,14 @@ def logits_loss(
 
 
 def head_loss(
-    recipe: Recipe, head: Head, shape: Any, accum_dtype: torch.dtype | None, max_bytes: int, divisor: Any = None
-) -> Any:
+    recipe: Recipe, head: Head, count: Count, shape: Any, accum_dtype: torch.dtype | None, max_bytes: int,
+    divisor: Any = None,
+) -> Any:  # fmt: skip
     """The fused loss over `divisor`. Dividing here, before the gradients are formed, saves a pass over them."""
     options = recipe.checked()
     coefficients = _coefficients(recipe, head.labels, head.class_weight, head.weight.shape[0], head.hidden, divisor)
-    if not recipe.label_smoothing:
-        head = Head(head.hidden, head.weight, head.bias, head.labels, head.kept, None)  # torch 2.7 traces no _replace
+    class_weight = head.class_weight if recipe.label_smoothing else None
+    head = Head(head.hidden, head.weight, head.bias, head.labels, count(), class_weight)  # torch 2.7 traces no _replace
     if recipe.reduction == "none":
         stats = linear_stats(head, accum_dtype, max_bytes, options)
         loss = weighted(stats, coefficients, recipe.use_token_scaling).sum(1)
@@ -195,9 +196,11 @@ def liger_fused_linear_cross_entropy(
     `skip_ignored` saves the work of ignored tokens, for which the host waits for the device once; under
     torch.compile and in a CUDA graph it never does. `use_token_scaling` weighs a token by its label's probability.
     """
-    head = checked_head(input, weight, target, bias, ce_weight, ignore_index, skip_ignored, accum_dtype, max_bytes)
+    head, count = uncounted_head(
+        input, weight, target, bias, ce_weight, ignore_index, skip_ignored, accum_dtype, max_bytes
+    )
     recipe = Recipe(
         lse_square_scale, label_smoothing, reduction, softcap,
         return_z_loss, return_token_accuracy, return_predicted_tokens, use_token_scaling,
     )  # fmt: skip
-    return head_loss(recipe, head, target.shape, accum_dtype, working_bytes(head, max_bytes, chunk_mem_const))
+    return head_loss(recipe, head, count, target.shape, accum_dtype, working_bytes(head, max_bytes, chunk_mem_const))

@@ -361,3 +361,24 @@ SCALED = partial(nn.LigerFusedLinearScaledCrossEntropyFunction.apply, X[0, 0], X
 def test_bad_input_is_named(argument, call):
     with pytest.raises((ValueError, TypeError), match=argument):
         call()
+
+
+@dtypes
+@pytest.mark.parametrize("seq_dim", [0, 1])
+@pytest.mark.parametrize("width, rotary_dim", [(8, None), (4, None), (16, None), (8, 8)])
+def test_rope_on_views_of_one_projection(width, rotary_dim, seq_dim, dtype, device):
+    half = (rotary_dim or min(2 * width, 16)) // 2
+
+    def eager(qkv, cos, sin):
+        cos, sin = (t[:, None, :half].unsqueeze(1 - seq_dim) for t in (cos, sin))
+        a, b, rest = qkv.tensor_split((half, 2 * half), -1)
+        return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), -1).split((4, 2, 2), 2)[:2]
+
+    def ours(qkv, cos, sin):
+        return nn.LigerStridedRopeFunction.apply(qkv[:, :, :4], qkv[:, :, 4:6], cos, sin, rotary_dim, seq_dim)
+
+    qkv = randn(3, 5, 8, 16, dtype=dtype, device=device)
+    cos, sin = randn(2, qkv.shape[seq_dim], width, dtype=dtype, device=device, grad=False)
+    assert all(y.is_contiguous() for y in check(ours, eager, qkv, cos, sin))
+    with pytest.raises(ValueError, match=r"^cos"):
+        ours(qkv, cos[:1], sin[:1])

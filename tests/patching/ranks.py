@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as tp
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import liger_kernels
 
@@ -164,6 +165,42 @@ def fsdp1(device):
 
 def fsdp1_head_alone(device):
     _fsdp1(device, True)
+
+
+def _tiled_mlp(device, wrap, num_shards):
+    """The ranks have 1 and 21 tokens: fewer than the shards, or by default another number of shards."""
+    torch.manual_seed(0)
+    config = LlamaConfig(hidden_size=8, intermediate_size=24, num_attention_heads=2, mlp_bias=True)
+    plain, tiled = (
+        torch.nn.Sequential(kind(config), torch.nn.Linear(8, 8)).to(device)
+        for kind in (LlamaMLP, functools.partial(liger_kernels.nn.LigerTiledSwiGLUMLP, num_shards=num_shards))
+    )
+    tiled.load_state_dict(plain.state_dict())
+    wrapped, world = wrap(tiled), dist.get_world_size()
+    for _ in range(2):  # gradients accumulate, and DDP rebuilds its buckets
+        inputs = [torch.randn(1, 1 + 20 * rank, 8, device=device) for rank in range(world)]
+        (plain(torch.cat(inputs, 1)).square().sum() / world).backward()
+        with recording() as launches:
+            wrapped(inputs[dist.get_rank()]).square().sum().backward()
+        assert "_glu_kernel" in launches
+    assert_same_gradients(gradients_of(tiled), gradients_of(plain))
+
+
+def _sharded(*names):
+    def wrap(model):
+        mesh = init_device_mesh(model[1].weight.device.type, (dist.get_world_size(),))
+        for name in (*names, ""):
+            fully_shard(model.get_submodule(name), mesh=mesh)
+        return model
+
+    return wrap
+
+
+def tiled_mlps(device):
+    _tiled_mlp(device, torch.nn.parallel.DistributedDataParallel, None)
+    _tiled_mlp(device, _sharded(), None)
+    _tiled_mlp(device, _sharded("0"), None)
+    _tiled_mlp(device, _sharded("0.gate_proj", "0.up_proj", "0.down_proj"), 3)
 
 
 def zero3(device):

@@ -37,7 +37,8 @@ def run_ranks(folder, world, device, layouts):
 
 def test_two_ranks_over_gloo(tmp_path):
     layouts = ["ddp", "fsdp2", "fsdp2_head_alone", "fsdp2_then_patch", "fsdp2_tied_group", "fsdp2_inner_units"]
-    run_ranks(tmp_path, 2, "cpu", [*layouts, "tensor_parallel", "dtensor_activations", "fsdp1", "fsdp1_head_alone"])
+    layouts += ["tensor_parallel", "dtensor_activations", "fsdp1", "fsdp1_head_alone", "tiled_mlps"]
+    run_ranks(tmp_path, 2, "cpu", layouts)
 
 
 @pytest.mark.gpu

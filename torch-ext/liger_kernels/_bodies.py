@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._hooks import has_global_hooks, is_watched
 from ._probe import in_isolation, noise, run, same, stand_in
 from .ops._tiles import ACTIVATIONS
 from .ops.norm import formula as norm_formula
@@ -20,17 +21,6 @@ from .ops.rope import promoted
 
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
-# Their hooks only fetch and release parameters. ZeRO-3 puts them on every module.
-_MOVERS = (
-    "torch.distributed.fsdp.",
-    "deepspeed.runtime.zero.",
-    "deepspeed.utils.nvtx",
-    "trl.models.activation_offloading",
-)
-_GLOBAL_HOOKS = tuple(
-    getattr(nn.modules.module, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-)
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
 _ACTIVATION_CLASSES = {
     "SiLU": "silu",
@@ -238,23 +228,6 @@ def mlp_activation(module: Any, body: tuple[Any, ...]) -> Any:
     """`glu`'s name for the activation that the module has now, or None."""
     parts, (_, attribute, fixed) = module._modules, body
     return fixed or activation_of(parts[attribute] if attribute in parts else getattr(module, attribute))
-
-
-def hooks_of(module: nn.Module) -> list[Any]:
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [hook for table in tables for hook in table.values()]
-
-
-def has_global_hooks() -> bool:
-    return bool(_GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1] or _GLOBAL_HOOKS[2] or _GLOBAL_HOOKS[3])
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether a hook may read or change what the module computes."""
-    for hook in hooks_of(module):
-        if not (getattr(hook, "__module__", None) or "").startswith(_MOVERS):
-            return True
-    return False
 
 
 def activation_of(function: Any) -> str | None:

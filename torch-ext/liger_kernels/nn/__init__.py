@@ -1,5 +1,6 @@
 """Modules, functions and autograd Functions with the arguments, dtypes and `state_dict` keys of Liger-Kernel 0.8.7."""
 
+# ruff: noqa: F401
 from ..losses.cross_entropy import CrossEntropyOutput, liger_cross_entropy, liger_fused_linear_cross_entropy
 from ..ops.rope import (
     liger_llama4_text_rotary_pos_emb,
@@ -26,10 +27,13 @@ from .losses import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
 from .mlps import (
     LigerBlockSparseTop2MLP,
     LigerExperts,
+    LigerFalconH1MLP,
     LigerFalconH1SwiGLUMLP,
     LigerGEGLUMLP,
     LigerGEGLUMLPForGemma4,
     LigerHunyuanV1SwiGLUMLP,
+    LigerMLP,
+    LigerMLPFunction,
     LigerPhi3SwiGLUMLP,
     LigerQwen3MoeSwiGLUMLP,
     LigerSwiGLUMLP,
@@ -50,68 +54,15 @@ from .norms import (
     LigerRMSNormForQwen3Next,
 )
 from .passes import rms_norm_backward, rms_norm_forward, rope_backward, rope_forward
-from .rotary import liger_rotary_pos_emb, liger_rotary_pos_emb_gpt_oss, liger_rotary_pos_emb_vision
+from .rotary import (
+    LigerStridedRopeFunction,
+    liger_rotary_pos_emb,
+    liger_rotary_pos_emb_gpt_oss,
+    liger_rotary_pos_emb_vision,
+)
+from .tiled import LigerTiledGEGLUMLP, LigerTiledMLPFunction, LigerTiledSwiGLUMLP, apply_tiled_mlp
 
 liger_rope = liger_rotary_pos_emb
 liger_qwen2vl_mrope = liger_multimodal_rotary_pos_emb
 
-__all__ = [
-    "CrossEntropyOutput",
-    "LigerBlockSparseTop2MLP",
-    "LigerCrossEntropyFunction",
-    "LigerCrossEntropyLoss",
-    "LigerExperts",
-    "LigerFalconH1SwiGLUMLP",
-    "LigerForCausalLMLoss",
-    "LigerFusedAddRMSNorm",
-    "LigerFusedAddRMSNormFunction",
-    "LigerFusedGateUpSiLUMulFunction",
-    "LigerFusedLinearCrossEntropyFunction",
-    "LigerFusedLinearCrossEntropyLoss",
-    "LigerFusedLinearScaledCrossEntropyFunction",
-    "LigerGEGLUMLP",
-    "LigerGEGLUMLPForGemma4",
-    "LigerGELUMulFunction",
-    "LigerHunyuanV1SwiGLUMLP",
-    "LigerLayerNorm",
-    "LigerLayerNormFunction",
-    "LigerLlama4RopeFunction",
-    "LigerPhi3SwiGLUMLP",
-    "LigerQwen2VLMRopeFunction",
-    "LigerQwen3MoeSwiGLUMLP",
-    "LigerRMSNorm",
-    "LigerRMSNormForGemma",
-    "LigerRMSNormForGemma2",
-    "LigerRMSNormForGemma3",
-    "LigerRMSNormForGemma4",
-    "LigerRMSNormForGlm4",
-    "LigerRMSNormForMuseGlimmer",
-    "LigerRMSNormForMuseGlimmerTextCentered",
-    "LigerRMSNormForOlmo2",
-    "LigerRMSNormForQwen3Next",
-    "LigerRMSNormFunction",
-    "LigerRopeFunction",
-    "LigerSiLUMulFunction",
-    "LigerSwiGLUMLP",
-    "LigerSwiGLUMLPForMuseGlimmer",
-    "liger_cross_entropy",
-    "liger_fused_add_rms_norm",
-    "liger_fused_linear_cross_entropy",
-    "liger_geglu",
-    "liger_layer_norm",
-    "liger_llama4_text_rotary_pos_emb",
-    "liger_llama4_vision_rotary_pos_emb",
-    "liger_multimodal_rotary_pos_emb",
-    "liger_qwen2vl_mrope",
-    "liger_rms_norm",
-    "liger_rope",
-    "liger_rotary_pos_emb",
-    "liger_rotary_pos_emb_gpt_oss",
-    "liger_rotary_pos_emb_vision",
-    "liger_swiglu",
-    "rms_norm_backward",
-    "rms_norm_forward",
-    "rope_backward",
-    "rope_forward",
-    "unpack_cross_entropy_result",
-]
+__all__ = [name for name, value in globals().items() if name[0] != "_" and callable(value)]

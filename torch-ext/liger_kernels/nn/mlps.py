@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._runtime import check_choice
+from .._hooks import parameters_of
+from .._runtime import check_choice, check_floats, check_shape
 from ..ops.glu import geglu, swiglu
+from ..ops.sublayers import gated_mlp
 
 
 def _first(config: Any, *names: str) -> Any:
@@ -68,6 +70,36 @@ class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(swiglu(self.gate_proj(x) * self.gate_multiplier, self.up_proj(x))) * self.down_multiplier
+
+
+class LigerFalconH1MLP(LigerFalconH1SwiGLUMLP):
+    pass
+
+
+class LigerMLPFunction:
+    @staticmethod
+    def apply(
+        input: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, gate_multiplier: float = 1.0,
+        down_multiplier: float = 1.0,
+    ) -> Tensor:  # fmt: skip
+        """A SwiGLU MLP without biases."""
+        check_floats(input=input, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
+        check_shape((len(gate_weight), input.shape[-1]), gate_weight=gate_weight, up_weight=up_weight)
+        check_shape((len(down_weight), len(gate_weight)), down_weight=down_weight)
+        if gate_multiplier == 1:
+            y = gated_mlp(input, (gate_weight, None, up_weight, None, down_weight, None), "silu")
+        else:
+            gate = F.linear(input, gate_weight) * gate_multiplier
+            y = F.linear(swiglu(gate, F.linear(input, up_weight)), down_weight)
+        return y if down_multiplier == 1 else y * down_multiplier
+
+
+class LigerMLP(LigerSwiGLUMLP):
+    """Keeps no gated product for the backward, unless a projection has an adapter or a hook."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        linears = parameters_of(self, ("gate_proj", "up_proj", "down_proj"))
+        return super().forward(x) if linears is None else gated_mlp(x, linears, "silu")
 
 
 class LigerGEGLUMLP(_MLP):

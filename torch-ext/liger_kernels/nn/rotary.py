@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._runtime import check_choice, check_floats, check_shape
 from ..ops.rope import rope
 
 Pair = tuple[Tensor, Tensor]
@@ -47,3 +48,23 @@ def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor)
 def liger_rotary_pos_emb_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     """For a vision tower: q and k are (tokens, heads, size), and the tables (tokens, size)."""
     return rope(q, k, cos, sin, 1)
+
+
+class LigerStridedRopeFunction:
+    @staticmethod
+    def apply(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None = None, seq_dim: int = 0) -> Pair:
+        """q and k are (tokens, batch, heads, size), or with `seq_dim=1` (batch, tokens, heads, size).
+
+        The tables are (tokens, width), with a value for each pair of channels first.
+        """
+        check_choice((0, 1), seq_dim=seq_dim)
+        check_floats(q=q, k=k, cos=cos, sin=sin)
+        if q.dim() != 4:
+            raise ValueError(f"q must have 4 axes, not shape {tuple(q.shape)}")
+        check_shape((q.shape[seq_dim], cos.shape[-1]), cos=cos, sin=sin)
+        if rotary_dim is None:
+            rotary_dim = min(2 * cos.shape[-1], q.shape[-1])
+        if not isinstance(rotary_dim, int) or not 0 < rotary_dim <= 2 * cos.shape[-1]:
+            raise ValueError(f"rotary_dim must be an int from 2 to twice the width of cos, not {rotary_dim!r}")
+        cos, sin = (table[:, : rotary_dim // 2].unsqueeze(1 - seq_dim) for table in (cos, sin))
+        return rope(q, k, cos, sin, 2, rotary_dim=rotary_dim)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._hooks import parameters_of
 from ..ops.sublayers import Linears
 from . import flow
 from .blocks import rms_of
-from .linears import parameters_of
 from .rotary import Unnormed, form_of, replacement, takes_norms
 from .swap import Forward, Left, Swap, constants_of, copied, redecorated
 

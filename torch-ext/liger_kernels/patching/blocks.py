@@ -20,11 +20,11 @@ from .._bodies import (
     norm_body,
     switched_norm_body,
 )
+from .._hooks import parameters_of
 from .._runtime import autocast_dtype
 from ..ops.glu import activated, glu
 from ..ops.norm import norm
 from ..ops.sublayers import Linears, Norm, gated_mlp
-from .linears import parameters_of
 from .swap import Forward, Left, Swap, constants_of
 
 _GROUPED = ("auto", "grouped_mm", "batched_mm")

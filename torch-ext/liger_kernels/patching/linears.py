@@ -1,19 +1,15 @@
 """Reaching a linear layer's weight, whoever keeps it, so that the layer can be fused with its neighbours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._bodies import has_global_hooks, hooks_of, is_watched
-from .._runtime import is_checkpointed
-from .swap import is_bare, runs_class_forward
+from .._hooks import LINEAR_FORWARD, has_global_hooks, hooks_of, is_watched
+from .swap import runs_class_forward
 
 PLAIN = (Tensor, nn.Parameter)
-_LINEAR_FORWARD = (
-    nn.Linear.forward if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear) else None
-)
 
 
 def _inside(module: Any) -> Any:
@@ -40,28 +36,9 @@ def linear_of(head: nn.Module) -> nn.Linear | str:
         return linear_of(inner)
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain linear layer"
-    if nn.Linear.forward is not _LINEAR_FORWARD:
+    if nn.Linear.forward is not LINEAR_FORWARD:
         return "nn.Linear has been given a forward of its own"
     return head
-
-
-def parameters_of(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
-    """The weight and the bias of each of these parts in turn, if all are linear layers that only call `F.linear`."""
-    found: list[Any] = []
-    # A checkpoint keeps nothing anyway, and its second forward stops short of the last matmul if that is on its own.
-    if torch.compiler.is_compiling() or is_checkpointed():
-        return None
-    if torch._C._is_torch_function_mode_enabled():
-        if any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack()):
-            return None
-    if nn.Linear.forward is not _LINEAR_FORWARD or nn.functional.linear is not torch._C._nn.linear:
-        return None
-    for linear in map(module._modules.get, names):
-        if type(linear) is not nn.Linear or not is_bare(linear):
-            return None
-        own = linear._parameters  # FSDP1 replaces parameters with plain attributes
-        found += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
-    return found
 
 
 def _custom_placement(head: nn.Module) -> bool:

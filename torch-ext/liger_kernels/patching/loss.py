@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._bodies import hooks_of
+from .._hooks import hooks_of
 from ..losses._inputs import foresee
 from ..losses.causal_lm import LigerForCausalLMLoss
 from .families import MODELING_MODULES

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._bodies import has_global_hooks
+from .._hooks import is_bare
 
 Forward = Callable[..., Any]
 _MARK = "_liger_swap"
@@ -126,20 +126,6 @@ def _move(module: nn.Module, cls: Any) -> None:
             wrapper = wrapper.__wrapped__
         cell.cell_contents = cls.forward if cell.cell_contents is old else bound
         getattr(wrapper, "__func__", wrapper).__wrapped__ = cell.cell_contents
-
-
-def is_bare(module: Any, harmless: str = "") -> bool:
-    """Whether a call runs the class's forward and nothing else, but for forward hooks from the `harmless` module."""
-    own = module.__dict__
-    if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"] or "forward" in own:
-        return False
-    if own["_forward_hooks"] and not all(_origin(hook) == harmless for hook in own["_forward_hooks"].values()):
-        return False
-    return own.get("_compiled_call_impl") is None and not has_global_hooks()
-
-
-def _origin(hook: Any) -> str | None:
-    return getattr(hook, "__module__", None)
 
 
 def constants_of(module: Any, build: Callable[..., Forward], harmless: str = "") -> tuple[Any, ...] | None:

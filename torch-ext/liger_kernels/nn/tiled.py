@@ -1,0 +1,73 @@
+"""MLPs that take the tokens a shard at a time, and compute each shard again in the backward instead of keeping it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .._runtime import ceil_div, check_choice, check_floats
+from .mlps import LigerGEGLUMLP, LigerSwiGLUMLP
+
+Body = Callable[[Any, Tensor], Tensor]
+
+
+def _shards(x: Tensor, num_shards: int | None) -> int:
+    check_floats(x=x)
+    if x.dim() < 2:
+        raise ValueError(f"x must have shape (..., tokens, width), not {tuple(x.shape)}")
+    if num_shards is None:
+        return max(1, ceil_div(x.shape[-2], x.shape[-1]))
+    if not isinstance(num_shards, int) or num_shards < 1:
+        raise ValueError(f"num_shards must be a positive int or None, not {num_shards!r}")
+    return num_shards
+
+
+def apply_tiled_mlp(
+    fn: Body, mlp_module: nn.Module, x: Tensor, num_shards: int | None = None, compute_params: Any = None
+) -> Tensor:
+    """`fn(mlp_module, x)` in shards of the tokens' axis, by default of at most as many tokens as x is wide.
+
+    `fn` runs exactly `num_shards` times, however few the tokens, so that ranks which gather weights inside it stay in
+    step. Autograd finds the parameters by itself, so `compute_params` is not read.
+    """
+    shards, tokens = _shards(x, num_shards), x.shape[-2]
+    parts = x.split([(tokens + i) // shards for i in range(shards)], -2)
+    results = [checkpoint(fn, mlp_module, part, use_reentrant=False) for part in parts]
+    return results[0] if shards == 1 else torch.cat(results, -2)
+
+
+class LigerTiledMLPFunction:
+    @staticmethod
+    def apply(fn: Body, mlp_module: nn.Module, x: Tensor, shards: int, compute_params: Any = None) -> Tensor:
+        return apply_tiled_mlp(fn, mlp_module, x, shards)
+
+
+def _tiled(body: Body, module: Any, x: Tensor) -> Tensor:
+    shards = _shards(x, module.num_shards)
+    y = apply_tiled_mlp(body, module, x.flatten(0, -2), shards)  # whole rows, so that no shard needs a copy
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+class LigerTiledSwiGLUMLP(LigerSwiGLUMLP):
+    """`LigerSwiGLUMLP` through `apply_tiled_mlp`."""
+
+    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+        super().__init__(config)
+        self.num_shards = num_shards
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _tiled(LigerSwiGLUMLP.forward, self, x)
+
+
+class LigerTiledGEGLUMLP(LigerGEGLUMLP):
+    """`LigerGEGLUMLP` through `apply_tiled_mlp`."""
+
+    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+        check_choice(("gelu", "gelu_new", "gelu_pytorch_tanh"), hidden_act=getattr(config, "hidden_act", "gelu"))
+        super().__init__(config)
+        self.num_shards = num_shards
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _tiled(LigerGEGLUMLP.forward, self, x)

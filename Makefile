@@ -9,7 +9,7 @@ VENV := .venv/.ready
 OVERLAY := .envs/transformers-5.17/.ready
 
 .DEFAULT_GOAL := quick
-.PHONY: setup build demo lint types pytest quick test
+.PHONY: setup build demo interface lint types pytest quick test
 
 # An included file adds a leg to `make test` by appending its target to EXTRA_TESTS. If its tests cannot run in
 # .venv, it also appends an --ignore option to PYTEST_ARGS.
@@ -34,6 +34,9 @@ build: $(VENV)
 
 demo: build
 	$(PYTHON) examples/demo.py $(if $(MODEL),--model "$(MODEL)")
+
+interface: $(VENV)
+	PYTHONPATH=torch-ext $(PYTHON) -m tests.interface
 
 lint: $(VENV)
 	$(PYTHON) -m ruff check .

@@ -58,3 +58,11 @@ def tiling(request, target):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _empty_is_nan(request):
+    """In this mode torch fills what `torch.empty` returns with NaN, so an element that no kernel wrote shows."""
+    torch._C._set_deterministic_algorithms(not request.node.get_closest_marker("compiles_only"), warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)

@@ -109,10 +109,11 @@ def check(ours, eager, *inputs, exact=None, kernels=True, precision=None):
 def strided(tensor, layout):
     """The same values with other strides."""
     data = tensor.detach()
+    gap = float("nan") if data.is_floating_point() else 1
     if layout == "padded":  # gaps between the rows, and a start that is not aligned
-        view = data.new_full((*data.shape[:-1], data.shape[-1] + 3), float("nan"))[..., 1:-2]
+        view = data.new_full((*data.shape[:-1], data.shape[-1] + 3), gap)[..., 1:-2]
     elif layout == "stepped":
-        view = data.new_full((*data.shape[:-1], 2 * data.shape[-1]), float("nan"))[..., ::2]
+        view = data.new_full((*data.shape[:-1], 2 * data.shape[-1]), gap)[..., ::2]
     elif layout == "reversed":
         view = data.new_empty(data.shape[::-1]).permute(*reversed(range(data.dim())))
     elif layout == "swapped":

@@ -17,6 +17,7 @@ from .capture import calls_of  # noqa: E402
 from .cases import CASES  # noqa: E402
 from .sweep import launches, planning_for  # noqa: E402
 
+pytestmark = pytest.mark.compiles_only
 TARGETS = {
     "sm80": GPUTarget("cuda", 80, 32),
     "sm90": GPUTarget("cuda", 90, 32),

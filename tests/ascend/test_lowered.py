@@ -9,7 +9,6 @@ import torch
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.table import OPS
 
-from ..ops.conftest import _empty_is_nan  # noqa: F401
 from ..oracle import as_tuple, check
 from . import kernels, needs
 

@@ -11,6 +11,8 @@ from .cases import CASES, TRAINING_STEP  # noqa: E402
 from .faults import faults  # noqa: E402
 from .sweep import DTYPES, sweep  # noqa: E402
 
+pytestmark = pytest.mark.compiles_only
+
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @pytest.mark.parametrize("dtype", DTYPES)

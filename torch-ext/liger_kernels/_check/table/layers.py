@@ -51,7 +51,7 @@ def _multimodal_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: l
 
 
 def _complex_rope(q: Tensor, k: Tensor, frequencies: Tensor) -> list[Tensor]:
-    pairs = (torch.view_as_complex(wide(x).unflatten(-1, (-1, 2))) for x in (q, k))
+    pairs = (torch.complex(wide(x)[..., ::2], wide(x)[..., 1::2]) for x in (q, k))
     return [torch.view_as_real(x * frequencies).flatten(-2).to(q.dtype) for x in pairs]
 
 

@@ -4,6 +4,7 @@ The matmuls are torch's. A chunk's logits become their own gradient in place, wh
 hidden states and the weight.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,9 @@ from .token_stats import LOG_PROB, OPTIONS_SCHEMA, Maybe, Options
 MAX_BYTES = 2**30
 ROW_ALIGNMENT = 64  # elements. Matmuls and the kernel's wide loads both want each row of logits aligned.
 _CHUNK_ALIGNMENT = 128  # tokens: a matmul's tile
+
+#: A chunk: its start and stop among the kept tokens, whether to find its statistics, and whether to carry its gradient.
+Step = tuple[int, int, bool, bool]
 
 
 class Head(NamedTuple):
@@ -39,6 +43,12 @@ def chunk_length(n_tokens: int, token_bytes: int, max_bytes: int) -> int:
     step = _CHUNK_ALIGNMENT if most >= 4 * _CHUNK_ALIGNMENT and n_tokens > most else 1
     chunks = max(1, ceil_div(n_tokens, most - most % step))
     return max(1, ceil_div(ceil_div(n_tokens, chunks), step) * step)
+
+
+def bytes_a_token(hidden: Tensor, weight: Tensor, gathered: bool) -> int:
+    """What a chunk holds for each token: its logits, and its hidden state if that is not read in place."""
+    vocabulary, width = weight.shape
+    return (ceil_div(vocabulary, ROW_ALIGNMENT) * ROW_ALIGNMENT + gathered * width) * hidden.dtype.itemsize
 
 
 def _formula(head: Head, accum_dtype: torch.dtype | None, max_bytes: int, options: Options) -> Tensor:
@@ -67,21 +77,22 @@ def _fake(hidden: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
     )
 
 
-@opaque(
-    "linear_stats(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? kept, Tensor? class_weight,"
-    " Tensor? upstream, bool[] wanted, bool by_prob, ScalarType? accum_dtype, SymInt max_bytes,"
-    f" {OPTIONS_SCHEMA}) -> (Tensor, Tensor?, Tensor?, Tensor?)",
-    _fake,
-)
-def _run(*arguments: Any) -> Any:
-    """The statistics, and for an `upstream` gradient of theirs, the `wanted` ones of hidden, weight and bias."""
+def sweep(*arguments: Any, steps: Sequence[Step] = (), steer: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """The statistics, and for an `upstream` gradient of theirs, the `wanted` ones of hidden, weight and bias.
+
+    Where that gradient depends on the statistics, `steer` gives it from those found so far, and `steps` are the chunks.
+    """
     hidden, weight, bias, labels, kept, class_weight, upstream, wanted, by_prob, accum_dtype, max_bytes = arguments[:11]
     (vocabulary, width), dtype = weight.shape, hidden.dtype
     if kept is not None:
         labels, upstream = labels[kept], None if upstream is None else upstream[kept]
     labels, upstream = labels.contiguous(), None if upstream is None else upstream.contiguous()
     n_tokens, stride = len(labels), ceil_div(vocabulary, ROW_ALIGNMENT) * ROW_ALIGNMENT
-    length = chunk_length(n_tokens, (stride + (0 if kept is None else width)) * dtype.itemsize, max_bytes)
+    if steps:
+        length = max(stop - start for start, stop, _, _ in steps)
+    else:
+        length = chunk_length(n_tokens, bytes_a_token(hidden, weight, kept is not None), max_bytes)
+        steps = [(start, min(start + length, n_tokens), True, True) for start in range(0, n_tokens, length)]
 
     stats, d_hidden, d_weight, d_bias = token_stats.zeros(labels), None, None, None
     if wanted[0]:
@@ -95,9 +106,9 @@ def _run(*arguments: Any) -> Any:
     matrix, offsets = weight.to(dtype), None if bias is None else bias.to(dtype)
     buffer = hidden.new_empty((length, stride))[:, :vocabulary]
     gathered = None if kept is None else hidden.new_empty((length, width))
-    for start in range(0, n_tokens, length):
-        part = slice(start, start + length)
-        logits = buffer[: n_tokens - start]
+    first = True
+    for start, stop, find, carry in steps:
+        part, logits = slice(start, stop), buffer[: stop - start]
         if gathered is None:
             x = hidden[part]
         else:
@@ -107,14 +118,21 @@ def _run(*arguments: Any) -> Any:
         else:
             torch.addmm(offsets, x, matrix.T, out=logits)
 
+        if steer is not None and find:
+            launch = token_stats.plan(spec(logits), spec(class_weight), None, True, False, arguments[11:])
+            launch(logits, class_weight, labels[part], stats[part], None, None)
+            if not carry:
+                continue
+            upstream = steer(stats)
         targets = (None, None) if upstream is None else (upstream[part], logits)
         out_stride = None if upstream is None else stride
-        launch = token_stats.plan(spec(logits), spec(class_weight), out_stride, True, by_prob, arguments[11:])
+        launch = token_stats.plan(spec(logits), spec(class_weight), out_stride, steer is None, by_prob, arguments[11:])
         launch(logits, class_weight, labels[part], stats[part], *targets)
         if d_bias is not None:
             d_bias += logits.sum(0, dtype=torch.float32)
         if d_weight is not None:
-            add_product(d_weight, logits.T, x, overwrite=start == 0)
+            add_product(d_weight, logits.T, x, overwrite=first)
+            first = False
         if d_hidden is not None and gathered is None:
             torch.mm(logits, matrix, out=d_hidden[part])
         elif d_hidden is not None:
@@ -130,6 +148,12 @@ def _run(*arguments: Any) -> Any:
     )
 
 
+_run = opaque(
+    "linear_stats(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor? kept, Tensor? class_weight,"
+    " Tensor? upstream, bool[] wanted, bool by_prob, ScalarType? accum_dtype, SymInt max_bytes,"
+    f" {OPTIONS_SCHEMA}) -> (Tensor, Tensor?, Tensor?, Tensor?)",
+    _fake,
+)(sweep)
 _NOTHING = [False, False, False]
 
 

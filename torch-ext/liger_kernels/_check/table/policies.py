@@ -1,5 +1,51 @@
-"""The preference and reinforcement losses."""
+"""The preference and reinforcement losses. Those that have no row differ from DPO in plain PyTorch alone."""
 
-from .op import Op
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-OPS: list[Op] = []
+from ...nn.grpo import liger_fused_linear_grpo, triton_grpo_loss
+from ...nn.preference import liger_fused_linear_dpo
+from ..inputs import Inputs
+from .op import Op, wide
+
+
+def _log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+    return -F.cross_entropy(wide(logits).flatten(0, 1), labels.flatten(), reduction="none").view(labels.shape)
+
+
+def _our_dpo(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return liger_fused_linear_dpo(x, weight, labels, None, -x, weight, average_log_prob=True)[0]
+
+
+def _dpo(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    logits = x @ weight.T
+    ratios = _log_probs(logits, labels) - _log_probs(-logits.detach(), labels)
+    chosen, rejected = (ratios.sum(1) / (labels >= 0).sum(1)).chunk(2)
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def _advantages(labels: Tensor) -> Tensor:
+    return torch.arange(1.0, labels.shape[0] + 1, device=labels.device)
+
+
+def _grpo(logits: Tensor, labels: Tensor) -> Tensor:
+    log_probs, live = _log_probs(wide(logits) / 0.9, labels), labels >= 0
+    return -((log_probs - log_probs.detach()).exp() * _advantages(labels)[:, None] * live).sum() / live.sum()
+
+
+OPS = [
+    Op("liger_fused_linear_dpo", Inputs.head, _our_dpo, _dpo),
+    Op(
+        "liger_fused_linear_grpo",
+        Inputs.head,
+        lambda x, w, ids: liger_fused_linear_grpo(x, w, ids, ids >= 0, _advantages(ids), beta=0.0, temperature=0.9)[0],
+        lambda x, w, ids: _grpo(x @ w.T, ids),
+    ),
+    Op(
+        "triton_grpo_loss",
+        lambda new: (new(new.batch, new.tokens + 1, new.vocabulary), new.labels()),
+        lambda z, ids: triton_grpo_loss(z, None, None, ids, _advantages(ids), ids >= 0, beta=0.0, reduce=True)[0],
+        lambda z, ids: _grpo(z[:, :-1], ids),
+    ),
+]

@@ -1,0 +1,53 @@
+"""The inputs that the preference losses and GRPO share: batches of sequences, and a reference model."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.linear_stats import Head, linear_stats
+from ..ops.token_stats import LOG_PROB, Maybe, Options
+from ._inputs import checked_head
+
+#: A model's hidden states, and its head's weight and bias.
+Model = tuple[Any, Any, Maybe]
+
+
+def renamed(names: dict[str, str], check: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs a check of the cross entropies, and puts the caller's names for the arguments into its errors."""
+    try:
+        return check(*arguments)
+    except (TypeError, ValueError) as error:
+        raise type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
+
+
+def sequence_head(model: Model, target: Tensor, ignore_index: int, max_bytes: int, /, **names: str) -> Head:
+    names, (input, weight, bias) = {"input": "_input", **names}, model
+    head = renamed(names, checked_head, input, weight, target, bias, None, ignore_index, True, None, max_bytes)
+    if input.dim() != 3:
+        raise ValueError(f"{names['input']} must have shape (batch, tokens, width), not {tuple(input.shape)}")
+    return head
+
+
+def reference_log_probs(model: Model, target: Tensor, ignore_index: int, max_bytes: int, options: Options) -> Tensor:
+    input = model[0]
+    if isinstance(input, Tensor) and (input.shape[:-1] != target.shape or input.device != target.device):
+        raise ValueError(f"ref_input must hold {tuple(target.shape)} tokens on {target.device}, as _input does")
+    with torch.no_grad():
+        head = sequence_head(
+            model, target, ignore_index, max_bytes, input="ref_input", weight="ref_weight", bias="ref_bias"
+        )
+        return linear_stats(head, None, max_bytes, options)[:, LOG_PROB].reshape(target.shape)
+
+
+def constant(name: str, value: Any, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """A tensor of one of these shapes, without a gradient, in the dtype of the log-probabilities that `like` gives."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if not any(tuple(value.shape) == shape for shape in shapes):
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {tuple(value.shape)}")
+    if value.device != like.device and value.dim():
+        raise ValueError(f"{name} is on {value.device}, not on {like.device}")
+    return value.detach().to(like.device, torch.promote_types(like.dtype, torch.float32))

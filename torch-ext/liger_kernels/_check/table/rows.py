@@ -1,5 +1,35 @@
 """Softmax, its kin and the attention built on them."""
 
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...nn.attention import liger_fused_neighborhood_attention, liger_multi_token_attention
+from ...nn.rows import liger_softmax, liger_sparsemax
+from ...ops import neighborhood, softmax
+from ..inputs import Inputs
 from .op import Op
 
-OPS: list[Op] = []
+
+def _coarse(new: Inputs) -> tuple[Tensor]:
+    """Values that add up exactly. Sparsemax's gradient jumps where rounding moves an entry across the threshold."""
+    return ((new.rows(new.hidden).detach() * 32).round().div(32).requires_grad_(),)
+
+
+OPS = [
+    Op("liger_softmax", lambda new: (new.rows(new.hidden),), liger_softmax, lambda x: x.softmax(-1)),
+    Op("liger_sparsemax", _coarse, liger_sparsemax, partial(softmax.formula, sparse=True, above=None)),
+    Op(
+        "liger_multi_token_attention",
+        lambda new: (new(new.batch, new.kv_heads, new.tokens, new.tokens), new(new.kv_heads, 1, 3, 3)),
+        lambda scores, weight: liger_multi_token_attention(scores, weight, padding=1, groups=len(weight)),
+        lambda x, weight: F.conv2d(softmax.formula(x, False, 2), weight, padding=(0, 1), groups=len(weight)).tril(),
+    ),
+    Op(
+        "liger_fused_neighborhood_attention",
+        lambda new: tuple(new.rows(new.heads, new.head_size).transpose(1, 2) for _ in "qkv"),
+        lambda q, k, v: liger_fused_neighborhood_attention(q, k, v, 5, 2, 0.1),
+        partial(neighborhood.formula, taps=5, step=2, scale=0.1),
+    ),
+]

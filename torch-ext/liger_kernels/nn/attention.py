@@ -1,0 +1,156 @@
+"""Multi-token attention (arXiv 2504.00927) and neighbourhood attention, with Liger-Kernel's names."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._runtime import autocast_dtype, check_floats, check_number, check_shape
+from ..ops.neighborhood import attend
+from ..ops.softmax import probabilities
+
+__all__ = [
+    "LigerFusedNeighborhoodAttention", "LigerFusedNeighborhoodAttentionFunction",
+    "LigerFusedNeighborhoodAttentionLayer", "LigerMultiTokenAttention", "LigerMultiTokenAttentionFunction",
+    "liger_fused_neighborhood_attention", "liger_multi_token_attention",
+]  # fmt: skip
+
+Size = int | tuple[int, int]
+
+
+def _count(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int) or not least <= value < 2**31:
+        raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
+    return value
+
+
+def _pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    down, across = value if isinstance(value, (tuple, list)) and len(value) == 2 else (value, value)
+    return _count(name, down, least), _count(name, across, least)
+
+
+def liger_multi_token_attention(
+    scores: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Size = 1, padding: Size = 0,
+    dilation: Size = 1, groups: int = 1, sparse: bool = False,
+) -> Tensor:  # fmt: skip
+    """Causal softmax, or sparsemax, of (batch, heads, tokens, tokens) scores; `conv2d`; then 0 above the diagonal.
+
+    A window ends at its own query: of the rows that `padding` adds, a whole window's less one go on top.
+    """
+    check_floats(scores=scores, weight=weight, bias=bias)
+    stride, padding, dilation = _pair("stride", stride), _pair("padding", padding, 0), _pair("dilation", dilation)
+    if scores.dim() != 4 or scores.shape[2] != scores.shape[3]:
+        raise ValueError(f"scores must have shape (batch, heads, tokens, tokens), not {tuple(scores.shape)}")
+    share = scores.shape[1] / _count("groups", groups)
+    if weight is None or weight.dim() != 4 or 0 in weight.shape or len(weight) % groups or weight.shape[1] != share:
+        raise ValueError(
+            f"weight must have shape (a multiple of {groups}, {scores.shape[1]} / {groups}, queries, keys)"
+        )
+    check_shape(weight.shape[:1], bias=bias)
+    if not autocast_dtype(scores.device) and any(t is not None and t.dtype != scores.dtype for t in (weight, bias)):
+        raise TypeError(f"weight and bias must be {scores.dtype}, as scores is, outside autocast")
+    above, aside = dilation[0] * (weight.shape[2] - 1), dilation[1] * (weight.shape[3] - 1)
+    if scores.shape[2] <= max(above - 2 * padding[0], aside - 2 * padding[1], 0):
+        raise ValueError(f"scores has {scores.shape[2]} tokens, too few for one window with padding {padding}")
+    p = probabilities(scores, bool(sparse), above)
+    if below := 2 * padding[0] - above:
+        p = F.pad(p, (0, 0, 0, below))
+    return F.conv2d(p, weight, bias, stride, (0, padding[1]), dilation, groups).tril_()
+
+
+def liger_fused_neighborhood_attention(
+    query: Tensor, key: Tensor, value: Tensor, kernel_size: int = 7, dilation: int = 1, scale: float | None = None
+) -> Tensor:
+    """Each token of (batch, heads, tokens, size) attends to itself and `kernel_size // 2` on each side, `dilation`
+    apart. The sequence's ends cut the window short. `scale` is by default 1 / sqrt(size).
+    """
+    check_floats(query=query, key=key, value=value)
+    if query.dim() != 4:
+        raise ValueError(f"query must have shape (batch, heads, tokens, size), not {tuple(query.shape)}")
+    if key is None or value is None:
+        raise TypeError(f"{'key' if key is None else 'value'} must be a tensor, not None")
+    check_shape(query.shape, key=key, value=value)
+    scale = max(query.shape[3], 1) ** -0.5 if scale is None else scale
+    check_number("scale", scale)
+    taps = _count("kernel_size", kernel_size) // 2 * 2 + 1
+    return attend(query, key, value, taps, _count("dilation", dilation), float(scale))
+
+
+class LigerMultiTokenAttention(nn.Module):
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Size, stride: Size = 1, padding: Size = 0,
+        dilation: Size = 1, groups: int = 1, bias: bool = True, sparse: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if in_channels % _count("groups", groups) or out_channels % groups:
+            raise ValueError(f"groups must divide both {in_channels} and {out_channels} channels, not be {groups}")
+        self.in_channels, self.out_channels, self.groups, self.sparse = in_channels, out_channels, groups, sparse
+        self.kernel_size, self.stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
+        self.padding, self.dilation = _pair("padding", padding, 0), _pair("dilation", dilation)
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, a=5**0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, scores: Tensor) -> Tensor:
+        options = self.stride, self.padding, self.dilation, self.groups, self.sparse
+        return liger_multi_token_attention(scores, self.weight, self.bias, *options)
+
+
+class LigerFusedNeighborhoodAttention(nn.Module):
+    """Four projections around `liger_fused_neighborhood_attention`. Dropout acts on its result, not on its weights."""
+
+    def __init__(
+        self, hidden_size: int, num_heads: int, kernel_size: int = 7, dilation: int = 1, bias: bool = True,
+        dropout: float = 0.0, scale: float | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if _count("hidden_size", hidden_size) % _count("num_heads", num_heads):
+            raise ValueError(f"hidden_size must be a multiple of the {num_heads} heads, not {hidden_size}")
+        if _count("kernel_size", kernel_size) % 2 == 0:
+            raise ValueError(f"kernel_size must be odd, not {kernel_size}")
+        self.hidden_size, self.num_heads, self.head_dim = hidden_size, num_heads, hidden_size // num_heads
+        self.kernel_size, self.dilation = kernel_size, _count("dilation", dilation)
+        self.scale, self.dropout_p = self.head_dim**-0.5 if scale is None else scale, dropout
+        projections = (nn.Linear(hidden_size, hidden_size, bias) for _ in range(4))
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = projections
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        if attention_mask is not None:
+            raise NotImplementedError("attention_mask must be None: the window is the only mask")
+        if hidden_states.dim() != 3 or hidden_states.shape[2] != self.hidden_size:
+            raise ValueError(f"hidden_states must have shape (batch, tokens, {self.hidden_size})")
+        projections, heads = (self.q_proj, self.k_proj, self.v_proj), (self.num_heads, self.head_dim)
+        q, k, v = (project(hidden_states).unflatten(2, heads).transpose(1, 2) for project in projections)
+        y = liger_fused_neighborhood_attention(q, k, v, self.kernel_size, self.dilation, self.scale)
+        return self.out_proj(self.dropout(y.transpose(1, 2).flatten(2)))
+
+
+class LigerFusedNeighborhoodAttentionLayer(nn.Module):
+    """`x + dropout(attention(layer_norm(x)))`."""
+
+    def __init__(
+        self, hidden_size: int, num_heads: int, kernel_size: int = 7, dilation: int = 1, bias: bool = True,
+        dropout: float = 0.0, layer_norm_eps: float = 1e-5, scale: float | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        options = kernel_size, dilation, bias, dropout, scale
+        self.attention = LigerFusedNeighborhoodAttention(hidden_size, num_heads, *options)
+        self.layer_norm, self.dropout = nn.LayerNorm(hidden_size, layer_norm_eps), nn.Dropout(dropout)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        return hidden_states + self.dropout(self.attention(self.layer_norm(hidden_states), attention_mask))
+
+
+class LigerMultiTokenAttentionFunction:
+    apply = staticmethod(liger_multi_token_attention)
+
+
+class LigerFusedNeighborhoodAttentionFunction:
+    apply = staticmethod(liger_fused_neighborhood_attention)

@@ -29,6 +29,20 @@ OFFERED = {
         "transformers.rope": "liger_rotary_pos_emb*",
         "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction",
     },
+    "liger_kernels.nn.preference": {
+        "chunked_loss.cpo_loss": "LigerFusedLinearCPO*",
+        "chunked_loss.dpo_loss": "LigerFusedLinearDPO*",
+        "chunked_loss.functional": "liger_fused_linear_*",
+        "chunked_loss.kto_loss": "LigerFusedLinearKTO*",
+        "chunked_loss.orpo_loss": "LigerFusedLinearORPO*",
+        "chunked_loss.simpo_loss": "LigerFusedLinearSimPO*",
+    },
+    "liger_kernels.nn.grpo": {
+        "chunked_loss.functional": "liger_fused_linear_grpo",
+        "chunked_loss.grpo_loss": "LigerFusedLinearGRPO*",
+        "ops.grpo_loss": "GrpoLossFunction fused_selective_log_softmax",
+        "transformers.grpo_loss": "triton_grpo_loss GrpoLossFunction fused_selective_log_softmax",
+    },
     "liger_kernels.patching": {
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
         "transformers.monkey_patch": "apply_liger_kernel_to_* _apply_liger_kernel _apply_liger_kernel_to_instance"
@@ -40,19 +54,13 @@ OFFERED = {
 #: Not offered, but trainers import them whether or not a run uses them. So they import, and raise when used.
 STAND_INS = {
     "chunked_loss.cosine_similarity_loss": "LigerFusedLinearCosineSimilarityLoss",
-    "chunked_loss.cpo_loss": "LigerFusedLinearCPOLoss",
-    "chunked_loss.dpo_loss": "LigerFusedLinearDPOLoss",
-    "chunked_loss.grpo_loss": "LigerFusedLinearGRPOLoss",
     "chunked_loss.jsd_loss": "LigerFusedLinearJSDLoss",
-    "chunked_loss.kto_loss": "LigerFusedLinearKTOLoss",
-    "chunked_loss.orpo_loss": "LigerFusedLinearORPOLoss",
-    "chunked_loss.simpo_loss": "LigerFusedLinearSimPOLoss",
 }
 
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    attn_res backends cute* cutile dyt experimental fsdp functional fused_* group_norm grpo_loss jsd kl_div megatron mhc
+    attn_res backends cute* cutile dyt experimental fsdp functional fused_* group_norm jsd kl_div megatron mhc
     mlp modulated_rms_norm moe multi_token_attention poly_norm relu_squared softmax sparsemax tiled_mlp trainer triton
     tvd vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
 """

@@ -15,6 +15,10 @@ def test_trl_through_use_liger_kernel(site, tmp_path):
     run("with_trl_liger.py", tmp_path, site, *packages("trl-1.12", "datasets"))
 
 
+def test_trl_post_training_through_use_liger_kernel(site, tmp_path):
+    run("with_trl_policies.py", tmp_path, site, *packages("trl-1.12", "datasets"))
+
+
 def test_trl_through_use_kernels(tmp_path):
     run("with_trl_kernels.py", tmp_path, *packages("trl-1.20", "datasets"))
 

@@ -1,5 +1,6 @@
 """compat's paths import in every way, what is absent says so, and the trainers' version checks pass."""
 
+import fnmatch
 import importlib
 import importlib.util
 import pickle
@@ -18,19 +19,25 @@ for wanted in (">=0.3.0", ">=0.6.3", ">=0.8.2", "==0.8.7"):
 from liger_kernel import _names, ops, transformers, utils  # noqa: E402
 
 from liger_kernels import nn, patching  # noqa: E402
+from liger_kernels.nn import grpo, preference  # noqa: E402
 
 reached = set()
 for source, table in _names.OFFERED.items():
     for path, patterns in table.items():
         assert importlib.util.find_spec(f"liger_kernel.{path}")
         module = importlib.import_module(f"liger_kernel.{path}")
-        names = {*module.__all__, *(name for name in patterns.split() if "*" not in name)}
+        ours = importlib.import_module(source)
+        names = {name for pattern in patterns.split() for name in fnmatch.filter(dir(ours), pattern)}
+        assert {name for name in names if name[0] != "_"} <= set(module.__all__), path
+        names |= {name for name in patterns.split() if "*" not in name}
         for name in names:
-            assert getattr(module, name) is getattr(importlib.import_module(source), name), (path, name)
+            assert getattr(module, name) is getattr(ours, name), (path, name)
         reached |= names
 assert reached >= {*nn.__all__, *(name for name in dir(patching) if "liger_kernel" in name)}, "a name has no path"
+assert reached >= {*grpo.__all__, *preference.__all__}, "a name has no path"
 
 assert ops.LigerFusedLinearScaledCrossEntropyFunction is nn.LigerFusedLinearScaledCrossEntropyFunction
+assert ops.GrpoLossFunction is grpo.GrpoLossFunction
 assert transformers._apply_liger_kernel_to_instance is patching._apply_liger_kernel_to_instance
 assert transformers.model.loss_utils.LigerForCausalLMLoss is nn.LigerForCausalLMLoss
 everything = {}

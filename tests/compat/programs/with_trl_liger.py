@@ -1,10 +1,10 @@
-"""TRL's `SFTTrainer` with `use_liger_kernel=True` gives the plain run's figures, and its other trainers import."""
+"""TRL's `SFTTrainer` with `use_liger_kernel=True` gives the plain run's figures."""
 
 from functools import partial
 
 from datasets import Dataset
 from small import SCHEDULE, compare, figures, save_model, sentences
-from trl import DPOTrainer, GRPOTrainer, KTOTrainer, SFTConfig, SFTTrainer  # noqa: F401
+from trl import SFTConfig, SFTTrainer
 
 tokenizer = save_model()
 train, held_out = (Dataset.from_dict({"text": sentences(count)}) for count in (12, 4))

@@ -144,11 +144,11 @@ def poly_norm_kernel(
 
 @jit
 def _near_mean(X, size):
-    """The mean of up to 16 short runs, spread over `size` elements, as a value of their dtype."""
+    """The mean of up to 16 short runs, spread over `size` elements."""
     run, span, step = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :], tl.maximum(size // 17, 1)
     runs, length = tl.minimum(size, 16).to(tl.int32), tl.minimum(step, 16).to(tl.int32)
     x = load(X + run.to(tl.int64) * step + span, (run < runs) & (span < length))
-    return rounded(tl.sum(x) / (runs * length), X)
+    return tl.sum(x) / (runs * length)
 
 
 @jit
@@ -176,7 +176,10 @@ def group_norm_kernel(
                 totals, products = (tl.zeros((ROWS, COLS), tl.float32),) * 2
                 for start in tl.range(share * COLS, length, n_shares * COLS, num_stages=STAGES):
                     at, mask = base + rows * length + start + span, live & (start + span < length)
-                    d = tl.load(X + at, mask=mask, other=mean.to(X.dtype.element_ty)).to(tl.float32) - mean
+                    d = load(X + at, mask) - mean
+                    if DY is None:  # Ascend compares floats on its vector unit, and integers one by one
+                        real = tl.arange(0, ROWS)[:, None].to(tl.float32) < CHANNELS - tile * ROWS
+                        d = tl.where(real & (span.to(tl.float32) < length - start), d, 0.0)
                     dy = d if DY is None else load(DY + at, mask)
                     totals, products = totals + dy, products + dy * d
                 db, dw = tl.sum(totals, 1, keep_dims=True), tl.sum(products, 1, keep_dims=True)

@@ -82,7 +82,7 @@ def _plan_rows(x: Spec, dy: Any, weight: Any, bias: Any, scale: Any, itemsize: i
     n_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     per_row = kind == "modulated" and math.prod(scale.shape[:-1]) == n_rows
     samples = math.prod(scale.shape[:-1]) if scale and not per_row else 1
-    needs = itemsize * (3 if dy else 2) * (1 + per_row), (8 if kind == "dyt" else 6) if dy else 5
+    needs = itemsize * (3 if dy else 2) * (1 + per_row), 8 if kind == "dyt" else 6 if dy else 5
     span = plan_tiles(target, Pattern.MAP, width, *needs).cols if kind == "dyt" else width  # no tanh of padding
     tiles = plan_tiles(target, Pattern.SUMS if dy else Pattern.ROWS, span, *needs)
     across = ceil_div(width, tiles.cols)

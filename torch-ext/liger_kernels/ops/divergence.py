@@ -116,7 +116,8 @@ def _plan(x: Any, y: Any, upstream: Any, out: Any, heads: bool, options: Options
 def _logits(x: Tensor, weight: Tensor, bias: Maybe, width: int) -> Tensor:
     """`F.linear` in aligned rows, with zeros up to `width`."""
     logits = x.new_empty((len(x), ceil_div(width, ROW_ALIGNMENT) * ROW_ALIGNMENT))[:, :width]
-    own, logits[:, len(weight) :] = logits[:, : len(weight)], 0
+    logits[:, len(weight) :] = 0
+    own = logits[:, : len(weight)]
     torch.mm(x, weight.T, out=own) if bias is None else torch.addmm(bias, x, weight.T, out=own)
     return logits
 
@@ -136,12 +137,12 @@ def _chunks(totals: Tensor, *arguments: Any) -> list[Maybe]:
         (weight.new_empty if n_tokens else weight.new_zeros)(weight.shape, dtype=sum_dtype) if wanted[1] else None
     )
     d_bias = bias.new_zeros(bias.shape, dtype=torch.float32) if wanted[2] else None
-    matrix, offsets = (None if t is None else t.to(hidden.dtype) for t in (weight, bias))
+    matrix, offsets = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
     y_matrix, y_offsets = (None if t is None else t.to(y.dtype) for t in (y_weight, y_bias))
 
     def chunk(part: slice) -> None:
         rows = part if kept is None else kept[part]
-        x, own_labels = hidden[rows], labels[rows]
+        x, own_labels = hidden[rows], labels[rows].contiguous()
         logits = _logits(x, matrix, offsets, width)
         teacher = y[rows] if y_matrix is None else _logits(y[rows], y_matrix, y_offsets, width)
         sources = (logits, scale, kind != "cosine"), (teacher, scale, kind not in ("cosine", "kl"))
@@ -191,7 +192,7 @@ def _run(*arguments: Any) -> Any:
         return totals.sum(1), *gradients
     out = empty_like(x, torch.float32) if each else None if upstream is None else empty_like(x)
     launch = _plan(spec(x), spec(y), spec(upstream), spec(out), False, arguments[13:])
-    launch(x, y, upstream, labels, None, None, None, totals, out)
+    launch(x, y, upstream, labels.contiguous(), None, None, None, totals, out)
     return (out, None, None, None) if each else (totals.sum(1), out, None, None)
 
 

@@ -67,7 +67,7 @@ OPS = [
     Op(
         "LigerFusedLinearCosineSimilarityLoss",
         _heads,
-        lambda *tensors: ours.distillation_loss(True, *tensors, None, None),
+        partial(ours.distillation_loss, True, student_bias=None, teacher_bias=None),
         partial(_distillation, True, 0.5),
     ),
 ]

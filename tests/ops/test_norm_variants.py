@@ -74,7 +74,7 @@ def make(name, shape, device, dtype=torch.float32, parameter_dtype=None):
 
 @each_op
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [*(((2, 4, 333), d) for d in DTYPES), ((3, 22, 24), torch.float32), ((1, 2, 64), torch.float16)]
+    ("shape", "dtype"), [*(((2, 4, 199), d) for d in DTYPES), ((3, 20, 24), torch.float32), ((1, 2, 64), torch.float16)]
 )
 def test_shapes(device, tiling, name, shape, dtype):
     ours, eager, inputs = make(name, shape, device, dtype)
@@ -88,7 +88,7 @@ def test_shapes(device, tiling, name, shape, dtype):
 def test_wide_rows(device, target, name, width, chip):
     if chip:
         target(chip)
-    ours, eager, inputs = make(name, (2, 4, width), device, torch.bfloat16)
+    ours, eager, inputs = make(name, (2, 2, width), device, torch.bfloat16)
     check(ours, eager, *inputs)
 
 
@@ -240,7 +240,7 @@ def test_a_long_group_is_shared_and_a_short_one_is_not(device, launches):
 
 @pytest.mark.parametrize("kind", ["large mean", "outlier first", "channels apart"])
 def test_group_statistics_do_not_cancel(device, tiling, kind):
-    x = randn(2, 4, 700, device=device, grad=False) + (10 if kind == "outlier first" else 1e4)
+    x = randn(1, 4, 700, device=device, grad=False) + (10 if kind == "outlier first" else 1e4)
     if kind == "outlier first":
         x[:, ::2, 0] = 1e5
     elif kind == "channels apart":

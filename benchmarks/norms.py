@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_kernels.nn import functional, norm_variants, relu_squared
+from liger_kernels.nn import functional, norm_variants, rows
 
 from .case import LIGER, Case, Result, Settings, contenders, peer
 from .ops import LIGER_FUNCTIONS, eager_rms_norm, race_training
@@ -67,7 +67,7 @@ def poly_norm(s: Settings) -> Result:
 
 
 def squared_relu(s: Settings) -> Result:
-    return _race(s, relu_squared.liger_relu_squared, lambda x: F.relu(x).square(), [s.randn(8192, 16384)], 5)
+    return _race(s, rows.liger_relu_squared, lambda x: F.relu(x).square(), [s.randn(8192, 16384)], 5)
 
 
 # A diffusion UNet's outer and inner levels, and its VAE's last.

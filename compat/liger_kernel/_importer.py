@@ -5,16 +5,13 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
-from ._names import ABSENT, OFFERED, STAND_INS
+from ._names import ABSENT, OFFERED
 
 ROOT = "liger_kernel."
-#: path, patterns, and the module that has the names (None for stand-ins)
-ROWS: list[tuple[str, str, str | None]] = [
-    *((ROOT + path, patterns, source) for source, table in OFFERED.items() for path, patterns in table.items()),
-    *((ROOT + path, names, None) for path, names in STAND_INS.items()),
-]
+#: path, patterns, and the module that has the names
+ROWS = [(ROOT + path, patterns, source) for source, table in OFFERED.items() for path, patterns in table.items()]
 PATHS = {path.rsplit(".", depth)[0] for path, _, _ in ROWS for depth in range(path.count("."))}
 
 
@@ -26,17 +23,10 @@ def _not_offered(name: str) -> str:
     return f"{name} is not offered by liger_kernels, which stands in for Liger-Kernel here"
 
 
-def _stand_in(path: str, name: str) -> type:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(f"{_not_offered(name)}. Turn off the trainer's Liger option for this loss.")
-
-    return type(name, (), {"__new__": refuse, "__module__": path})
-
-
 class Module(ModuleType):
     """Has the names of its own row, or as a package those of the modules directly in it."""
 
-    def _rows(self) -> list[tuple[str, str, str | None]]:
+    def _rows(self) -> list[tuple[str, str, str]]:
         return [row for row in ROWS if self.__name__ in (row[0], row[0].rpartition(".")[0])]
 
     def __getattr__(self, name: str) -> Any:
@@ -49,7 +39,7 @@ class Module(ModuleType):
                 if path != self.__name__:
                     value = getattr(importlib.import_module(path), name, None)
                 else:
-                    value = getattr(importlib.import_module(source), name, None) if source else _stand_in(path, name)
+                    value = getattr(importlib.import_module(source), name, None)
                 if value is not None:
                     setattr(self, name, value)
                     return value
@@ -58,7 +48,7 @@ class Module(ModuleType):
     def _offered(self) -> list[str]:
         names: set[str] = set()
         for _, patterns, source in self._rows():
-            candidates = dir(importlib.import_module(source)) if source else patterns.split()
+            candidates = dir(importlib.import_module(source))
             names.update(name for name in candidates if _matches(name, patterns))
         return sorted(names)
 

@@ -4,44 +4,76 @@
 OFFERED = {
     "liger_kernels.nn": {
         "ops.cross_entropy": "LigerCrossEntropyFunction",
+        "ops.dyt": "LigerDyTFunction",
+        "ops.experimental.embedding": "LigerEmbeddingFunction",
+        "ops": "LigerEmbeddingFunction",
         "ops.fused_add_rms_norm": "LigerFusedAddRMSNormFunction",
         "ops.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
+        "ops.fused_linear_jsd": "LigerFusedLinearJSDFunction",
+        "ops.fused_linear_kl_div": "LigerFusedLinearKLDivFunction",
         "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropyFunction",
+        "ops.fused_neighborhood_attention": "LigerFusedNeighborhoodAttentionFunction",
         "ops.geglu": "LigerGELUMulFunction",
+        "ops.group_norm": "LigerGroupNormFunction",
+        "ops.grpo_loss": "GrpoLossFunction fused_selective_log_softmax",
+        "ops.jsd": "LigerJSDFunction",
+        "ops.kl_div": "LigerKLDivLossFunction",
         "ops.layer_norm": "LigerLayerNormFunction",
         "ops.llama4_rope": "LigerLlama4RopeFunction",
+        "ops.mlp": "LigerMLPFunction",
+        "ops.modulated_rms_norm": "LigerModulatedRMSNormFunction",
+        "ops.multi_token_attention": "LigerMultiTokenAttentionFunction",
+        "ops.poly_norm": "LigerPolyNormFunction",
         "ops.qwen2vl_mrope": "LigerQwen2VLMRopeFunction",
+        "ops.relu_squared": "LigerReLUSquaredFunction",
         "ops.rms_norm": "LigerRMSNormFunction rms_norm_forward rms_norm_backward",
-        "ops.rope": "LigerRopeFunction rope_forward rope_backward",
+        "ops.rope": "LigerRopeFunction LigerStridedRopeFunction rope_forward rope_backward",
+        "ops.softmax": "LigerSoftmaxFunction",
+        "ops.sparsemax": "LigerSparsemaxFunction",
         "ops.swiglu": "LigerSiLUMulFunction LigerFusedGateUpSiLUMulFunction",
+        "ops.tiled_mlp": "LigerTiledMLPFunction apply_tiled_mlp",
+        "ops.tvd": "LigerTVDLossFunction",
         "transformers.cross_entropy": "LigerCrossEntropyLoss",
-        "transformers.functional": "CrossEntropyOutput liger_cross_entropy liger_fused_linear_cross_entropy"
-        " liger_fused_add_rms_norm liger_geglu liger_layer_norm liger_qwen2vl_mrope liger_rms_norm liger_rope"
-        " liger_swiglu",
+        "transformers.dyt": "LigerDyT",
+        "transformers.experimental.embedding": "LigerEmbedding",
+        "transformers.functional": "CrossEntropyOutput liger_*",
         "transformers.fused_add_rms_norm": "LigerFusedAddRMSNorm",
         "transformers.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyLoss",
+        "transformers.fused_linear_jsd": "LigerFusedLinearJSD",
+        "transformers.fused_linear_kl_div": "LigerFusedLinearKLDivLoss",
+        "transformers.fused_neighborhood_attention": "LigerFusedNeighborhoodAttention*",
         "transformers.geglu": "LigerGEGLUMLP LigerGEGLUMLPForGemma4 LigerGELUMulFunction",
+        "transformers.group_norm": "LigerGroupNorm",
+        "transformers.grpo_loss": "triton_grpo_loss GrpoLossFunction fused_selective_log_softmax",
+        "transformers.jsd": "LigerJSD LigerJSDFunction",
+        "transformers.kl_div": "LigerKLDIVLoss",
         "transformers.layer_norm": "LigerLayerNorm",
         "transformers.llama4_rope": "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb",
+        "transformers.mlp": "LigerMLP LigerFalconH1MLP",
         "transformers.model.loss_utils": "LigerForCausalLMLoss unpack_cross_entropy_result",
+        "transformers.modulated_rms_norm": "LigerModulatedRMSNorm",
+        "transformers.multi_token_attention": "LigerMultiTokenAttention",
+        "transformers.poly_norm": "LigerPolyNorm",
         "transformers.qwen2vl_mrope": "liger_multimodal_rotary_pos_emb",
+        "transformers.relu_squared": "LigerReLUSquared",
         "transformers.rms_norm": "LigerRMSNorm LigerRMSNormFor* LigerRMSNormFunction",
         "transformers.rope": "liger_rotary_pos_emb*",
+        "transformers.softmax": "LigerSoftmax",
+        "transformers.sparsemax": "LigerSparsemax",
         "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction",
+        "transformers.tiled_mlp": "LigerTiledGEGLUMLP LigerTiledSwiGLUMLP",
+        "transformers.tvd": "LigerTVDLoss",
     },
-    "liger_kernels.nn.preference": {
+    "liger_kernels.nn.chunked_loss": {
+        "chunked_loss.cosine_similarity_loss": "LigerFusedLinearCosineSimilarity*",
         "chunked_loss.cpo_loss": "LigerFusedLinearCPO*",
         "chunked_loss.dpo_loss": "LigerFusedLinearDPO*",
-        "chunked_loss.functional": "liger_fused_linear_*",
+        "chunked_loss.functional": "liger_*",
+        "chunked_loss.grpo_loss": "LigerFusedLinearGRPO*",
+        "chunked_loss.jsd_loss": "LigerFusedLinearJSD*",
         "chunked_loss.kto_loss": "LigerFusedLinearKTO*",
         "chunked_loss.orpo_loss": "LigerFusedLinearORPO*",
         "chunked_loss.simpo_loss": "LigerFusedLinearSimPO*",
-    },
-    "liger_kernels.nn.grpo": {
-        "chunked_loss.functional": "liger_fused_linear_grpo",
-        "chunked_loss.grpo_loss": "LigerFusedLinearGRPO*",
-        "ops.grpo_loss": "GrpoLossFunction fused_selective_log_softmax",
-        "transformers.grpo_loss": "triton_grpo_loss GrpoLossFunction fused_selective_log_softmax",
     },
     "liger_kernels.patching": {
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
@@ -51,16 +83,9 @@ OFFERED = {
     },
 }
 
-#: Not offered, but trainers import them whether or not a run uses them. So they import, and raise when used.
-STAND_INS = {
-    "chunked_loss.cosine_similarity_loss": "LigerFusedLinearCosineSimilarityLoss",
-    "chunked_loss.jsd_loss": "LigerFusedLinearJSDLoss",
-}
-
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    attn_res backends cute* cutile dyt experimental fsdp functional fused_* group_norm jsd kl_div megatron mhc
-    mlp modulated_rms_norm moe multi_token_attention poly_norm relu_squared softmax sparsemax tiled_mlp trainer triton
-    tvd vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
+    ISCorrection attn_res backends cute* cutile fsdp functional fused_* megatron mhc moe trainer triton
+    vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
 """

@@ -42,10 +42,9 @@ def packages(*names):
     return [environment(name) / "site-packages" for name in names]
 
 
-def run(program, directory, *path):
+def run(program, directory, *path, arguments=()):
     """Runs a program offline and on one device, with all that it writes kept in `directory`."""
     caches = dict.fromkeys(("HF_HOME", "MODELSCOPE_CACHE"), directory / "cache")
     one_device = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    return python(
-        PROGRAMS / program, path=[ROOT, SOURCE, *path], cwd=directory, OMP_NUM_THREADS=1, **caches, **one_device
-    )
+    variables = {"OMP_NUM_THREADS": 1, **caches, **one_device}
+    return python(PROGRAMS / program, *arguments, path=[ROOT, SOURCE, *path], cwd=directory, **variables)

@@ -1,5 +1,12 @@
-from .harness import run
+import pytest
+
+from .harness import environment, run
 
 
 def test_every_import_path(site, tmp_path):
     run("names.py", tmp_path, site)
+
+
+@pytest.mark.slow
+def test_every_name_of_liger_s_has_its_arguments(site, tmp_path):
+    run("signatures.py", tmp_path, site, arguments=environment("liger-wheel").glob("*.whl"))

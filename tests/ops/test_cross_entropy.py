@@ -257,7 +257,7 @@ def test_grad_scaler_with_many_tokens(device):
 @pytest.mark.parametrize(("chunks", "kernels"), [(1, True), (4, True), (64, True), (64, False)])
 def test_fp32_sums_keep_the_weight_s_gradient_within_twice_eager_s_error(device, monkeypatch, chunks, kernels):
     if not kernels:
-        monkeypatch.setattr("liger_kernels.ops.linear_stats.route", lambda *tensors: lk._runtime.FORMULA)
+        monkeypatch.setattr("liger_kernels.ops.linear_stats.rt.route", lambda *tensors: lk._runtime.FORMULA)
     x, weight, _ = head(device, BF16, n=128, vocabulary=64)
     ours = {"accum_dtype": torch.float32, "max_bytes": 128 // chunks * 64 * 2}
     target = torch.randint(64, (128,), device=device)

@@ -61,7 +61,7 @@ each_loss = pytest.mark.parametrize(("ours", "eager", "logs"), LOSSES.values(), 
 def kernels(request, monkeypatch):
     """Whether the kernels run, or the formula that serves other devices."""
     if not request.param:
-        monkeypatch.setattr(divergence, "route", lambda *_: divergence.FORMULA)
+        monkeypatch.setattr(divergence.rt, "route", lambda *_: divergence.rt.FORMULA)
     return request.param
 
 

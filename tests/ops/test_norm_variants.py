@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_kernels.nn import norm_variants as liger
-from liger_kernels.nn.relu_squared import LigerReLUSquared, LigerReLUSquaredFunction, liger_relu_squared
+from liger_kernels.nn.rows import LigerReLUSquared, LigerReLUSquaredFunction, liger_relu_squared
 from liger_kernels.ops.norm_variants import liger_dyt, liger_group_norm, liger_poly_norm, modulated_rms_norm
 
 from ..oracle import DTYPES, LAYOUTS, check, gradients, randn, strided

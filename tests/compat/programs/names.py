@@ -19,7 +19,6 @@ for wanted in (">=0.3.0", ">=0.6.3", ">=0.8.2", "==0.8.7"):
 from liger_kernel import _names, ops, transformers, utils  # noqa: E402
 
 from liger_kernels import nn, patching  # noqa: E402
-from liger_kernels.nn import grpo, preference  # noqa: E402
 
 reached = set()
 for source, table in _names.OFFERED.items():
@@ -33,11 +32,11 @@ for source, table in _names.OFFERED.items():
         for name in names:
             assert getattr(module, name) is getattr(ours, name), (path, name)
         reached |= names
-assert reached >= {*nn.__all__, *(name for name in dir(patching) if "liger_kernel" in name)}, "a name has no path"
-assert reached >= {*grpo.__all__, *preference.__all__}, "a name has no path"
+public = {*nn.__all__, *nn.chunked_loss.__all__, *(name for name in dir(patching) if "liger_kernel" in name)}
+assert public - reached == {"chunked_loss"}, "a name has no path"
 
 assert ops.LigerFusedLinearScaledCrossEntropyFunction is nn.LigerFusedLinearScaledCrossEntropyFunction
-assert ops.GrpoLossFunction is grpo.GrpoLossFunction
+assert ops.GrpoLossFunction is nn.GrpoLossFunction
 assert transformers._apply_liger_kernel_to_instance is patching._apply_liger_kernel_to_instance
 assert transformers.model.loss_utils.LigerForCausalLMLoss is nn.LigerForCausalLMLoss
 everything = {}
@@ -45,11 +44,6 @@ exec("from liger_kernel.transformers import *", everything)
 assert {"LigerRMSNorm", "apply_liger_kernel_to_llama"} <= everything.keys() & set(dir(transformers))
 assert pickle.loads(b"cliger_kernel.transformers.rms_norm\nLigerRMSNorm\n.") is nn.LigerRMSNorm
 
-for path, name in _names.STAND_INS.items():
-    loss = getattr(importlib.import_module("liger_kernel.chunked_loss"), name)
-    assert loss is getattr(importlib.import_module(f"liger_kernel.{path}"), name)
-    with pytest.raises(NotImplementedError, match=f"{name} is not offered"):
-        loss(beta=0.1)
 for statement in (
     "from liger_kernel.transformers import LigerMHC",
     "from liger_kernel.transformers import apply_liger_kernel_to_nothing",
@@ -57,6 +51,9 @@ for statement in (
     "from liger_kernel.transformers.functional import liger_attn_res",
     "from liger_kernel import set_backend",
     "import liger_kernel.megatron",
+    "from liger_kernel.transformers.trainer import LigerORPOTrainer",
+    "from liger_kernel.ops.fused_moe import LigerFusedMoEFunction",
+    "from liger_kernel.transformers import ISCorrection",
 ):
     with pytest.raises(ImportError, match="is not offered"):
         exec(statement)

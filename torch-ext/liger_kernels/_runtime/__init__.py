@@ -1,7 +1,7 @@
 """Device facts, the tile planner and the launcher: the only place that names a backend."""
 
 from .device import Chip, autocast_dtype, chip, default_device, device_guard, may_wait, planned, read_later, reset
-from .dispatch import AUTOGRAD, DIRECT, FORMULA, apply, first_order_only, is_checkpointed, opaque, route
+from .dispatch import AUTOGRAD, DIRECT, FORMULA, apply, first_order_only, is_checkpointed, opaque, retains_graph, route
 from .language import jit, tl
 from .launch import Launch
 from .matmul import add_product
@@ -38,6 +38,7 @@ __all__ = [
     "planned",
     "read_later",
     "reset",
+    "retains_graph",
     "route",
     "row_stride",
     "spec",

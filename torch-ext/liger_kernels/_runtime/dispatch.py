@@ -64,6 +64,11 @@ def is_checkpointed() -> bool:
         return True
 
 
+def retains_graph() -> bool:
+    """For a backward: whether it may be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def first_order_only(name: str) -> None:
     """For a backward: under create_graph=True its result would pass for a constant, and give a wrong derivative."""
     if not is_compiling() and torch.is_grad_enabled():

@@ -1,5 +1,6 @@
 """Checking what a loss is given, and putting it in the form that the ops take."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait, read_later
-from ..ops.linear_stats import MAX_BYTES, Head
+from ..ops._chunks import MAX_BYTES, Linear
+from ..ops.linear_stats import Head
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _MAX_VOCABULARY = 2**24  # an argmax travels as an fp32 number
@@ -17,7 +19,15 @@ _WORTH_SKIPPING = 1 / 64
 Count = Callable[[], Tensor | None]
 
 
-def _refuse_sharded(**tensors: Any) -> None:
+def renamed(names: dict[str, str], check: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs a check of the cross entropies, and puts the caller's names for the arguments into its errors."""
+    try:
+        return check(*arguments)
+    except (TypeError, ValueError) as error:
+        raise type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
+
+
+def refuse_sharded(**tensors: Any) -> None:
     for name, tensor in tensors.items():
         if type(tensor).__name__ == "DTensor":
             raise TypeError(f"{name} is a DTensor, and a loss needs whole tensors: pass {name}.full_tensor()")
@@ -33,7 +43,7 @@ def check_class_weight(name: str, weight: Any, like: Tensor, vocabulary: int) ->
 def _labels(target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_ignored: bool) -> tuple[Tensor, Count]:
     if not isinstance(target, Tensor) or target.dtype not in _LABEL_DTYPES:
         raise TypeError(f"target must be a tensor of integers, not {getattr(target, 'dtype', type(target).__name__)}")
-    _refuse_sharded(input=like, target=target)
+    refuse_sharded(input=like, target=target)
     check_shape(like.shape[:-1], target=target)
     if target.device != like.device:
         raise ValueError(f"target is on {target.device}, but input is on {like.device}")
@@ -88,37 +98,37 @@ def foresee(labels: Any, ignore_index: int) -> Callable[[int], bool]:
     return worth_waiting
 
 
-def uncounted_head(
-    input: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None,
-    class_weight: Tensor | None,
-    ignore_index: int,
-    skip_ignored: bool,
-    accum_dtype: torch.dtype | None,
-    max_bytes: int,
-) -> tuple[Head, Count]:
-    """The arguments of `F.linear`, by its rules: one dtype, or any under autocast.
-
-    The device idles from the count until the first matmul, so a caller queues what it can before it counts.
-    """
+def checked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Linear:
+    """The arguments of `F.linear`, by its rules: one dtype, or any under autocast."""
     check_floats(input=input, weight=weight, bias=bias)
-    if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
+    if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1] or weight.shape[0] == 0:
         got = None if weight is None else tuple(weight.shape)
         raise ValueError(f"weight must have shape (vocabulary, {input.shape[-1]}), not {got}")
-    _refuse_sharded(weight=weight, bias=bias)
+    refuse_sharded(input=input, weight=weight, bias=bias)
     check_shape(weight.shape[:1], bias=bias)
-    check_class_weight("ce_weight", class_weight, input, weight.shape[0])
-    check_choice((None, torch.float32, weight.dtype), accum_dtype=accum_dtype)
-    if not isinstance(max_bytes, (int, torch.SymInt)) or max_bytes < 1:
-        raise ValueError(f"max_bytes must be a positive int, not {max_bytes!r}")
     dtype = autocast_dtype(input.device) if input.dtype != torch.float64 else None
     if dtype is None and weight.dtype != input.dtype:
         raise TypeError(f"weight is {weight.dtype} and input is {input.dtype}: outside autocast they must agree")
+    rows = input.flatten(0, -2) if input.dim() > 1 else input[None]
+    return rows.to(dtype or input.dtype), weight, bias
+
+
+def check_memory(weight: Tensor, accum_dtype: torch.dtype | None, max_bytes: int) -> None:
+    check_choice((None, torch.float32, weight.dtype), accum_dtype=accum_dtype)
+    if not isinstance(max_bytes, (int, torch.SymInt)) or max_bytes < 1:
+        raise ValueError(f"max_bytes must be a positive int, not {max_bytes!r}")
+
+
+def uncounted_head(
+    input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, class_weight: Tensor | None, ignore_index: int,
+    skip_ignored: bool, accum_dtype: torch.dtype | None, max_bytes: int,
+) -> tuple[Head, Count]:  # fmt: skip
+    """The device idles from the count until the first matmul, so a caller queues what it can before it counts."""
+    linear = checked_linear(input, weight, bias)
+    check_class_weight("ce_weight", class_weight, input, weight.shape[0])
+    check_memory(weight, accum_dtype, max_bytes)
     labels, count = _labels(target, input, weight.shape[0], ignore_index, skip_ignored)
-    hidden = input.reshape(labels.shape[0], input.shape[-1]).to(dtype or input.dtype)
-    return Head(hidden, weight, bias, labels, None, class_weight), count
+    return Head(*linear, labels, None, class_weight), count
 
 
 def checked_head(*arguments: Any) -> Head:

@@ -1,26 +1,17 @@
 """The inputs that the preference losses and GRPO share: batches of sequences, and a reference model."""
 
-import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..ops._tiles import Maybe
 from ..ops.linear_stats import Head, linear_stats
-from ..ops.token_stats import LOG_PROB, Maybe, Options
-from ._inputs import checked_head
+from ..ops.token_stats import LOG_PROB, Options
+from ._inputs import checked_head, renamed
 
 #: A model's hidden states, and its head's weight and bias.
 Model = tuple[Any, Any, Maybe]
-
-
-def renamed(names: dict[str, str], check: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs a check of the cross entropies, and puts the caller's names for the arguments into its errors."""
-    try:
-        return check(*arguments)
-    except (TypeError, ValueError) as error:
-        raise type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
 
 
 def sequence_head(model: Model, target: Tensor, ignore_index: int, max_bytes: int, /, **names: str) -> Head:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_shape
-from ..ops.linear_stats import MAX_BYTES
+from ..ops._chunks import MAX_BYTES
 from ._inputs import uncounted_head, working_bytes
 from .cross_entropy import Recipe, head_loss, logits_loss
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import check_choice, check_floats, check_number
-from ..ops.linear_stats import MAX_BYTES, Head, linear_stats, linear_total, weighted
+from ..ops._chunks import MAX_BYTES
+from ..ops.linear_stats import Head, linear_stats, linear_total, weighted
 from ..ops.token_stats import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, Options, token_stats, zeros
 from ._inputs import Count, check_class_weight, checked_labels, uncounted_head, working_bytes
 

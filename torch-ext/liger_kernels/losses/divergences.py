@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import autocast_dtype, check_choice, check_floats, check_number, check_shape
+from .._runtime import check_choice, check_floats, check_number, check_shape
+from ..ops._chunks import MAX_BYTES
 from ..ops.divergence import Side, divergence
-from ..ops.linear_stats import MAX_BYTES
-from ._inputs import _refuse_sharded, checked_labels
+from ._inputs import check_memory, checked_labels, checked_linear, refuse_sharded, renamed
 
 _REDUCTIONS = ("batchmean", "mean", "sum")
 
@@ -24,10 +24,7 @@ def _labels(name: str, labels: Any, like: Tensor, ignore_index: int, skip: bool,
         return like.new_zeros(like.shape[:-1], dtype=torch.int32).flatten(), None
     if not classes and isinstance(labels, Tensor):
         labels, ignore_index = (labels.long() == ignore_index).to(labels.dtype), 1
-    try:
-        return checked_labels(labels, like, classes or 1, ignore_index, skip)
-    except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("target", name)) from None
+    return renamed({"target": name}, checked_labels, labels, like, classes or 1, ignore_index, skip)
 
 
 def _share(labels: Tensor, like: Tensor, reduction: str = "batchmean", width: int = 1) -> Tensor:
@@ -51,7 +48,7 @@ def _plain(
     check_number("eps", eps, 0)
     check_floats(target=target)
     check_floats(input=input, target=target)
-    _refuse_sharded(input=input, target=target)
+    refuse_sharded(input=input, target=target)
     if input.dim() != 2:
         raise ValueError(f"input must have shape (tokens, classes), not {tuple(input.shape)}")
     check_shape(input.shape, target=target)
@@ -88,18 +85,8 @@ def liger_tvd(
 
 
 def _side(who: str, input: Tensor, weight: Tensor, bias: Tensor | None) -> Side:
-    """The arguments of `F.linear`, by its rules: one dtype, or any under autocast."""
-    tensors = {f"{who}_input": input, f"{who}_weight": weight, f"{who}_bias": bias}
-    check_floats(**tensors)
-    _refuse_sharded(**tensors)
-    if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1] or weight.shape[0] == 0:
-        got = None if weight is None else tuple(weight.shape)
-        raise ValueError(f"{who}_weight must have shape (vocabulary, {input.shape[-1]}), not {got}")
-    check_shape(weight.shape[:1], **{f"{who}_bias": bias})
-    dtype = autocast_dtype(input.device) if input.dtype != torch.float64 else None
-    if dtype is None and weight.dtype != input.dtype:
-        raise TypeError(f"{who}_weight is {weight.dtype} and its input {input.dtype}: outside autocast they must agree")
-    return torch.atleast_2d(input).flatten(0, -2).to(dtype or input.dtype), weight, bias
+    names = {name: f"{who}_{name}" for name in ("input", "weight", "bias")}
+    return renamed(names, checked_linear, input, weight, bias)
 
 
 def _teacher(student_input: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -112,9 +99,7 @@ def _teacher(student_input: Tensor, input: Tensor, weight: Tensor, bias: Tensor 
 def _scale(temperature: float, weight: Tensor, accum_dtype: torch.dtype | None, max_bytes: int) -> float:
     """The logits' scale, once the options that every fused loss has are checked."""
     check_number("temperature", temperature, 0, closed=False)
-    check_choice((None, torch.float32, weight.dtype), accum_dtype=accum_dtype)
-    if not isinstance(max_bytes, (int, torch.SymInt)) or max_bytes < 1:
-        raise ValueError(f"max_bytes must be a positive int, not {max_bytes!r}")
+    check_memory(weight, accum_dtype, max_bytes)
     return 1 / temperature
 
 
@@ -132,7 +117,7 @@ def liger_fused_linear_kl_div(
     student = _side("student", student_input, student_weight, None)
     check_floats(target=target)
     check_floats(student_input=student_input, target=target)
-    _refuse_sharded(target=target)
+    refuse_sharded(target=target)
     check_shape((student[0].shape[0], student_weight.shape[0]), target=target)
     options = "kl", 0.0, float(eps), _scale(temperature, student_weight, accum_dtype, max_bytes), False
     labels, kept = _labels("shift_labels", shift_labels, student_input, ignore_index, True)

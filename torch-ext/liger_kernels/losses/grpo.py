@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_choice, check_floats, check_number
+from ..ops._tiles import Maybe
 from ..ops.linear_objective import MAX_BYTES, linear_objective
-from ..ops.token_stats import LOG_PROB, Maybe, Options, token_stats
-from ._inputs import checked_labels
-from ._sequences import constant, reference_log_probs, renamed, sequence_head
+from ..ops.token_stats import LOG_PROB, Options, token_stats
+from ._inputs import checked_labels, renamed
+from ._sequences import constant, reference_log_probs, sequence_head
 
 _CLIPPED, _SOFT = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo"), ("cispo", "sapo", "vespo")
 _MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused

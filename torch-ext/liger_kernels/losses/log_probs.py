@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import check_number
-from ..ops.linear_stats import MAX_BYTES, linear_stats
+from ..ops._chunks import MAX_BYTES
+from ..ops.linear_stats import linear_stats
 from ..ops.token_stats import ARGMAX, ENTROPY, LOG_PROB, LSE
 from ._inputs import checked_head
 

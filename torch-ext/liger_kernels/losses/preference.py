@@ -14,10 +14,10 @@ from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
 from .._runtime import check_choice, check_number, may_wait
+from ..ops._tiles import Maybe
 from ..ops.linear_objective import MAX_BYTES, linear_objective
-from ..ops.token_stats import Maybe
-from ._inputs import checked_labels
-from ._sequences import Model, constant, reference_log_probs, renamed, sequence_head
+from ._inputs import checked_labels, renamed
+from ._sequences import Model, constant, reference_log_probs, sequence_head
 
 Result = tuple[Tensor, tuple[Tensor, ...]]
 _PLAIN = (1.0, 0.0, False, False, False)

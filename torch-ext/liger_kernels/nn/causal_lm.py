@@ -9,6 +9,8 @@ from torch import Tensor
 from .._runtime import check_shape
 from ..losses.cross_entropy import CrossEntropyOutput, liger_fused_linear_cross_entropy
 
+__all__ = ["LigerForCausalLMLoss", "unpack_cross_entropy_result"]
+
 #: loss, z_loss, token_accuracy, predicted_tokens
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 

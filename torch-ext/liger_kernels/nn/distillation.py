@@ -6,10 +6,11 @@ Two of these names mean something else in divergences.py, as they do in Liger.
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..losses.divergences import distillation_loss
-from ..ops.linear_stats import MAX_BYTES
+from ..ops._chunks import MAX_BYTES
+from .losses import Configured
 
 __all__ = [
     "LigerFusedLinearCosineSimilarityFunction", "LigerFusedLinearCosineSimilarityLoss", "LigerFusedLinearJSDFunction",
@@ -20,7 +21,7 @@ liger_fused_linear_jsd = partial(distillation_loss, False)
 liger_fused_linear_cosine = partial(distillation_loss, True)
 
 
-class _Distillation(nn.Module):
+class _Distillation(Configured):
     _cosine: bool
 
     def __init__(
@@ -28,20 +29,14 @@ class _Distillation(nn.Module):
         temperature: float = 1.0, compiled: bool = True, chunk_size: int = 1024, return_soft_hard_loss: bool = False,
         *, max_bytes: int = MAX_BYTES,
     ) -> None:  # fmt: skip
-        super().__init__()
-        self.weight_hard_loss, self.weight_soft_loss, self.beta = weight_hard_loss, weight_soft_loss, beta
-        self.ignore_index, self.temperature, self.compiled = ignore_index, temperature, compiled
-        self.chunk_size, self.return_soft_hard_loss, self.max_bytes = chunk_size, return_soft_hard_loss, max_bytes
+        super().__init__(locals())
 
     def forward(
         self, student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
         true_labels: Tensor, student_bias: Tensor | None = None, teacher_bias: Tensor | None = None,
     ) -> Any:  # fmt: skip
-        return distillation_loss(
-            self._cosine, student_input, student_weight, teacher_input, teacher_weight, true_labels, student_bias,
-            teacher_bias, self.weight_hard_loss, self.weight_soft_loss, self.beta, self.ignore_index, self.temperature,
-            return_soft_hard_loss=self.return_soft_hard_loss, max_bytes=self.max_bytes,
-        )  # fmt: skip
+        tensors = student_input, student_weight, teacher_input, teacher_weight, true_labels, student_bias, teacher_bias
+        return distillation_loss(self._cosine, *tensors, **self._options())
 
 
 class LigerFusedLinearJSDLoss(_Distillation):

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..losses.divergences import liger_fused_linear_jsd, liger_fused_linear_kl_div, liger_jsd, liger_kl_div, liger_tvd
-from ..ops.linear_stats import MAX_BYTES
+from ..ops._chunks import MAX_BYTES
 from .functional import refuse_backends
+from .losses import Configured
 
 __all__ = [
     "LigerFusedLinearJSD", "LigerFusedLinearJSDFunction", "LigerFusedLinearKLDivFunction", "LigerFusedLinearKLDivLoss",
@@ -25,59 +26,48 @@ class LigerKLDIVLoss(nn.KLDivLoss):
         return liger_kl_div(y_pred, y_true, True, True, self.reduction, self.log_target, self.eps)
 
 
-class LigerJSD(nn.Module):
+class LigerJSD(Configured):
     def __init__(self, beta: float = 0.5, ignore_index: int = -100) -> None:
-        super().__init__()
-        self.beta, self.ignore_index = beta, ignore_index
+        super().__init__(locals())
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        return liger_jsd(log_q, log_p, shift_labels, self.beta, self.ignore_index)
+        return liger_jsd(log_q, log_p, shift_labels, **self._options())
 
 
-class LigerTVDLoss(nn.Module):
+class LigerTVDLoss(Configured):
     def __init__(self, reduction: str = "batchmean", ignore_index: int = -100) -> None:
-        super().__init__()
-        self.reduction, self.ignore_index = reduction, ignore_index
+        super().__init__(locals())
 
     def forward(self, p: Tensor, q: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        return liger_tvd(p, q, shift_labels, self.reduction, self.ignore_index)
+        return liger_tvd(p, q, shift_labels, **self._options())
 
 
-class LigerFusedLinearJSD(nn.Module):
+class LigerFusedLinearJSD(Configured):
     def __init__(
         self, jsd_beta: float = 0.5, ignore_index: int = -100, temperature: float = 1.0,
         accum_dtype: torch.dtype | None = None, *, max_bytes: int = MAX_BYTES,
     ) -> None:  # fmt: skip
-        super().__init__()
-        self.jsd_beta, self.ignore_index, self.temperature = jsd_beta, ignore_index, temperature
-        self.accum_dtype, self.max_bytes = accum_dtype, max_bytes
+        super().__init__(locals())
 
     def forward(
         self, student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
         shift_labels: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        return liger_fused_linear_jsd(
-            student_input, student_weight, teacher_input, teacher_weight, shift_labels, self.jsd_beta,
-            self.ignore_index, self.temperature, self.accum_dtype, max_bytes=self.max_bytes,
-        )  # fmt: skip
+        tensors = student_input, student_weight, teacher_input, teacher_weight, shift_labels
+        return liger_fused_linear_jsd(*tensors, **self._options())
 
 
-class LigerFusedLinearKLDivLoss(nn.Module):
+class LigerFusedLinearKLDivLoss(Configured):
     def __init__(
         self, reduction: str = "batchmean", ignore_index: int = -100, temperature: float = 1.0, eps: float = 1e-10,
         accum_dtype: torch.dtype | None = None, *, max_bytes: int = MAX_BYTES,
     ) -> None:  # fmt: skip
-        super().__init__()
-        self.reduction, self.ignore_index, self.temperature = reduction, ignore_index, temperature
-        self.eps, self.accum_dtype, self.max_bytes = eps, accum_dtype, max_bytes
+        super().__init__(locals())
 
     def forward(
         self, student_input: Tensor, student_weight: Tensor, target: Tensor, shift_labels: Tensor | None = None
     ) -> Tensor:
-        options = self.reduction, self.ignore_index, self.temperature, self.eps, self.accum_dtype
-        return liger_fused_linear_kl_div(
-            student_input, student_weight, target, shift_labels, *options, max_bytes=self.max_bytes
-        )
+        return liger_fused_linear_kl_div(student_input, student_weight, target, shift_labels, **self._options())
 
 
 class LigerKLDivLossFunction:

@@ -11,6 +11,8 @@ from .._runtime import check_choice
 from ..ops.glu import geglu, swiglu
 from ..ops.norm import add_rms_norm, layer_norm, rms_norm
 
+__all__ = ["liger_fused_add_rms_norm", "liger_geglu", "liger_layer_norm", "liger_rms_norm", "liger_swiglu"]
+
 #: Liger's casting modes, by name and by number. Its "none" sums the squares in 16 bits; here that sum is always fp32.
 ROUNDING = {"llama": "llama", "gemma": "gemma", "none": "llama", 0: "llama", 1: "gemma", -1: "llama"}
 

@@ -24,6 +24,13 @@ from .functional import (
 )
 from .rotary import Pair, liger_rotary_pos_emb
 
+__all__ = [
+    "LigerCrossEntropyFunction", "LigerFusedAddRMSNormFunction", "LigerFusedGateUpSiLUMulFunction",
+    "LigerFusedLinearCrossEntropyFunction", "LigerFusedLinearScaledCrossEntropyFunction", "LigerGELUMulFunction",
+    "LigerLayerNormFunction", "LigerLlama4RopeFunction", "LigerQwen2VLMRopeFunction", "LigerRMSNormFunction",
+    "LigerRopeFunction", "LigerSiLUMulFunction",
+]  # fmt: skip
+
 
 class LigerRMSNormFunction:
     @staticmethod
@@ -35,7 +42,12 @@ class LigerRMSNormFunction:
 
 
 class LigerFusedAddRMSNormFunction:
-    apply = staticmethod(liger_fused_add_rms_norm)
+    @staticmethod
+    def apply(
+        X: Tensor, R: Tensor, W: Tensor, eps: float, offset: float = 0.0, casting_mode: str = "llama",
+        in_place: bool = False,
+    ) -> Pair:  # fmt: skip
+        return liger_fused_add_rms_norm(X, R, W, eps, offset, casting_mode)
 
 
 class LigerLayerNormFunction:

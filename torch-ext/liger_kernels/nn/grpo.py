@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ..losses.grpo import Recipe, fused_selective_log_softmax, liger_fused_linear_grpo, logits_loss
+from ..ops._tiles import Maybe
 from ..ops.linear_objective import MAX_BYTES
-from ..ops.token_stats import Maybe
-from .preference import Configured
+from .losses import Configured
 
 __all__ = [
     "GrpoLossFunction", "LigerFusedLinearGRPOFunction", "LigerFusedLinearGRPOLoss", "fused_selective_log_softmax",

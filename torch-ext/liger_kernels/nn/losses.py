@@ -6,23 +6,34 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime import check_choice
-from ..losses.cross_entropy import Recipe, liger_cross_entropy, liger_fused_linear_cross_entropy
-from ..ops.linear_stats import MAX_BYTES
+from ..losses.cross_entropy import CrossEntropyOutput, Recipe, liger_cross_entropy, liger_fused_linear_cross_entropy
+from ..ops._chunks import MAX_BYTES
+
+__all__ = [
+    "CrossEntropyOutput", "LigerCrossEntropyLoss", "LigerFusedLinearCrossEntropyLoss", "liger_cross_entropy",
+    "liger_fused_linear_cross_entropy",
+]  # fmt: skip
 
 
-class _Loss(nn.Module):
+class Configured(nn.Module):
     """Keeps the constructor's arguments as attributes, which the forward hands to the function by name."""
 
-    def __init__(self, class_weight: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], buffer: str = "") -> None:
         super().__init__()
+        if buffer:  # follows .to(), and stays out of the state_dict
+            self.register_buffer(buffer, None, persistent=False)
         self._names = [name for name in arguments if name not in ("self", "__class__")]
-        Recipe(**{name: arguments[name] for name in self._names if name in Recipe._fields}).checked()
-        self.register_buffer(class_weight, None, persistent=False)  # follows .to(), and stays out of the state_dict
         for name in self._names:
             setattr(self, name, arguments[name])
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names}
+
+
+class _Loss(Configured):
+    def __init__(self, class_weight: str, arguments: dict[str, Any]) -> None:
+        super().__init__(arguments, class_weight)
+        Recipe(**{name: arguments[name] for name in self._names if name in Recipe._fields}).checked()
 
 
 class LigerCrossEntropyLoss(_Loss):

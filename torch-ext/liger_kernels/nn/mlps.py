@@ -11,6 +11,12 @@ from .._runtime import check_choice, check_floats, check_shape
 from ..ops.glu import geglu, swiglu
 from ..ops.sublayers import gated_mlp
 
+__all__ = [
+    "LigerBlockSparseTop2MLP", "LigerExperts", "LigerFalconH1MLP", "LigerFalconH1SwiGLUMLP", "LigerGEGLUMLP",
+    "LigerGEGLUMLPForGemma4", "LigerHunyuanV1SwiGLUMLP", "LigerMLP", "LigerMLPFunction", "LigerPhi3SwiGLUMLP",
+    "LigerQwen3MoeSwiGLUMLP", "LigerSwiGLUMLP", "LigerSwiGLUMLPForMuseGlimmer",
+]  # fmt: skip
+
 
 def _first(config: Any, *names: str) -> Any:
     for name in names:

@@ -6,6 +6,12 @@ from torch import Tensor, nn
 from .._runtime import check_choice
 from .functional import liger_fused_add_rms_norm, liger_layer_norm, liger_rms_norm, refuse_backends, rounding_of
 
+__all__ = [
+    "LigerFusedAddRMSNorm", "LigerLayerNorm", "LigerRMSNorm", "LigerRMSNormForGemma", "LigerRMSNormForGemma2",
+    "LigerRMSNormForGemma3", "LigerRMSNormForGemma4", "LigerRMSNormForGlm4", "LigerRMSNormForMuseGlimmer",
+    "LigerRMSNormForMuseGlimmerTextCentered", "LigerRMSNormForOlmo2", "LigerRMSNormForQwen3Next",
+]  # fmt: skip
+
 
 def _weight(hidden_size: int | None, init_fn: str) -> nn.Parameter:
     check_choice(("ones", "zeros"), init_fn=init_fn)

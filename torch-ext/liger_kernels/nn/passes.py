@@ -10,6 +10,8 @@ from ..ops import norm
 from .functional import liger_rms_norm, rounding_of
 from .rotary import Pair, liger_rotary_pos_emb, tables
 
+__all__ = ["rms_norm_backward", "rms_norm_forward", "rope_backward", "rope_forward"]
+
 
 def _options(W: Tensor | None, eps: float, offset: float, casting_mode: str | int) -> norm.Options:
     return eps, 0.0 if W is None else offset, rounding_of(casting_mode), "silu", False, None

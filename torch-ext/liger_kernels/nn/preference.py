@@ -1,8 +1,6 @@
 """The preference losses as modules and Functions. Their functions describe the arguments."""
 
-from typing import Any
-
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..losses.preference import (
     Result,
@@ -13,8 +11,9 @@ from ..losses.preference import (
     liger_fused_linear_orpo,
     liger_fused_linear_simpo,
 )
+from ..ops._tiles import Maybe
 from ..ops.linear_objective import MAX_BYTES
-from ..ops.token_stats import Maybe
+from .losses import Configured
 
 __all__ = [
     "LigerFusedLinearCPOFunction", "LigerFusedLinearCPOLoss", "LigerFusedLinearDPOFunction", "LigerFusedLinearDPOLoss",
@@ -22,19 +21,6 @@ __all__ = [
     "LigerFusedLinearORPOLoss", "LigerFusedLinearSimPOFunction", "LigerFusedLinearSimPOLoss", "liger_fused_linear_cpo",
     "liger_fused_linear_dpo", "liger_fused_linear_kto", "liger_fused_linear_orpo", "liger_fused_linear_simpo",
 ]  # fmt: skip
-
-
-class Configured(nn.Module):
-    """Keeps the constructor's arguments as attributes, which the forward hands to the function by name."""
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__()
-        self._names = [name for name in arguments if name not in ("self", "__class__")]
-        for name in self._names:
-            setattr(self, name, arguments[name])
-
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._names}
 
 
 class LigerFusedLinearDPOLoss(Configured):

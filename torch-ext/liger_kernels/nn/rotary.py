@@ -3,7 +3,18 @@
 from torch import Tensor
 
 from .._runtime import check_choice, check_floats, check_shape
-from ..ops.rope import rope
+from ..ops.rope import (
+    liger_llama4_text_rotary_pos_emb,
+    liger_llama4_vision_rotary_pos_emb,
+    liger_multimodal_rotary_pos_emb,
+    rope,
+)
+
+__all__ = [
+    "LigerStridedRopeFunction", "liger_llama4_text_rotary_pos_emb", "liger_llama4_vision_rotary_pos_emb",
+    "liger_multimodal_rotary_pos_emb", "liger_qwen2vl_mrope", "liger_rope", "liger_rotary_pos_emb",
+    "liger_rotary_pos_emb_gpt_oss", "liger_rotary_pos_emb_vision",
+]  # fmt: skip
 
 Pair = tuple[Tensor, Tensor]
 
@@ -38,6 +49,9 @@ def liger_rotary_pos_emb(
     """`rope`. cos and sin already have a row for each token, so `position_ids` is not read, as in transformers 4."""
     cos, sin, rotary_dim = tables(q, cos, sin, position_ids, unsqueeze_dim, rotary_dim)
     return rope(q, k, cos, sin, unsqueeze_dim, rotary_dim=rotary_dim)
+
+
+liger_rope, liger_qwen2vl_mrope = liger_rotary_pos_emb, liger_multimodal_rotary_pos_emb
 
 
 def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:

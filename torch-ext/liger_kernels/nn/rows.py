@@ -1,15 +1,17 @@
-"""Softmax, sparsemax and the embedding, with Liger-Kernel's names. Each result has its input's dtype."""
+"""Softmax, sparsemax, squared ReLU and the embedding, with Liger-Kernel's names. Each result has its input's dtype."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._runtime import check_floats, may_wait
+from ..ops.glu import activated
 from ..ops.softmax import probabilities
 
 __all__ = [
-    "LigerEmbedding", "LigerEmbeddingFunction", "LigerSoftmax", "LigerSoftmaxFunction", "LigerSparsemax",
-    "LigerSparsemaxFunction", "liger_softmax", "liger_sparsemax",
+    "LigerEmbedding", "LigerEmbeddingFunction", "LigerReLUSquared", "LigerReLUSquaredFunction", "LigerSoftmax",
+    "LigerSoftmaxFunction", "LigerSparsemax", "LigerSparsemaxFunction", "liger_relu_squared", "liger_softmax",
+    "liger_sparsemax",
 ]  # fmt: skip
 
 
@@ -25,6 +27,12 @@ def liger_sparsemax(input: Tensor, dim: int = -1) -> Tensor:
     if not isinstance(dim, int) or not -input.dim() <= dim < input.dim():
         raise ValueError(f"dim must be one of input's {input.dim()} axes, not {dim!r}")
     return probabilities(input, True) if dim == -1 else probabilities(input.transpose(dim, -1), True).transpose(dim, -1)
+
+
+def liger_relu_squared(x: Tensor) -> Tensor:
+    """`relu(x)²`."""
+    check_floats(x=x)  # the op would call it the gate
+    return activated(x, "relu2")
 
 
 def _embed(embeddings: Tensor, indices: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -59,6 +67,11 @@ class LigerSparsemax(nn.Module):
         return liger_sparsemax(x, self.dim)
 
 
+class LigerReLUSquared(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return liger_relu_squared(x)
+
+
 class LigerEmbedding(nn.Embedding):
     """As in `nn.Embedding`, the row at `padding_idx` starts at 0 and gets no gradient."""
 
@@ -77,6 +90,10 @@ class LigerSoftmaxFunction:
 
 class LigerSparsemaxFunction:
     apply = staticmethod(liger_sparsemax)
+
+
+class LigerReLUSquaredFunction:
+    apply = staticmethod(liger_relu_squared)
 
 
 class LigerEmbeddingFunction:

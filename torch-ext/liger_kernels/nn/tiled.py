@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from .._runtime import ceil_div, check_choice, check_floats
 from .mlps import LigerGEGLUMLP, LigerSwiGLUMLP
 
+__all__ = ["LigerTiledGEGLUMLP", "LigerTiledMLPFunction", "LigerTiledSwiGLUMLP", "apply_tiled_mlp"]
+
 Body = Callable[[Any, Tensor], Tensor]
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from .._runtime import Spec, jit, row_stride, tl
 
+Maybe = torch.Tensor | None
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,

@@ -15,37 +15,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    add_product,
-    apply,
-    ceil_div,
-    chip,
-    first_order_only,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-)
+from .. import _runtime as rt
+from ._chunks import NOTHING, Chunks, bytes_a_token, chunk_length, fake_gradients, wanted_of, with_own_head
 from ._divergence_kernels import divergence_kernel
-from ._tiles import as_matrices, empty_like
-from .linear_stats import ROW_ALIGNMENT, chunk_length
-from .scale import scale_in_place
-from .token_stats import LOG_PROB, Maybe, token_stats
+from ._tiles import Maybe, as_matrices, empty_like
+from .formed import formed
+from .token_stats import LOG_PROB, token_stats
 
 #: kind, b, eps, the logits' scale, and whether the labels' cross entropy (the hard loss) follows the soft loss
 Options = tuple[str, float, float, float, bool]
 #: (tokens, width) rows; then the weight and the bias of their head, which is applied in the rows' dtype
 Side = tuple[Tensor, Maybe, Maybe]
-_NOTHING = [False, False, False]
 
 
 def _terms(x: Tensor, y: Tensor, kind: str, beta: float, eps: float) -> Tensor:
@@ -93,19 +75,19 @@ def _formula(student: Side, teacher: Side, labels: Tensor, accum_dtype: Any, max
     return sum(checkpoint(chunk, *piece, use_reentrant=False, preserve_rng_state=False) for piece in pieces)
 
 
-@planned
-def _plan(x: Any, y: Any, upstream: Any, out: Any, heads: bool, options: Options) -> Launch:
+@rt.planned
+def _plan(x: Any, y: Any, upstream: Any, out: Any, heads: bool, options: Options) -> rt.Launch:
     """A launch on (x, y, upstream, labels, three token_stats or None, totals, out). `totals` gets each row's soft loss.
 
     `out` gets x's gradient, for an `upstream` that holds a factor for each loss or for each term; without, the terms.
     """
-    x, y, upstream, out = (t and Spec(*t) for t in (x, y, upstream, out))
+    x, y, upstream, out = (t and rt.Spec(*t) for t in (x, y, upstream, out))
     (kind, beta, eps, scale, hard), (n_rows, width) = options, x.shape
     (x_stride, y_stride, upstream_stride, out_stride), copy = as_matrices(x, y, upstream, out)
     each = upstream is not None and len(upstream.shape) == 2
     streamed = (x.dtype.itemsize + y.dtype.itemsize) * (1 + heads) + 4 * (bool(out) + each + hard)
-    tiles = plan_tiles(chip(x.device), Pattern.STREAM, width, streamed, 16 + 8 * heads)
-    return Launch(
+    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.STREAM, width, streamed, 16 + 8 * heads)
+    return rt.Launch(
         divergence_kernel, x.device, tiles, tiles.grid(n_rows), copy,
         n_rows=n_rows, x_stride=x_stride, y_stride=y_stride, upstream_stride=upstream_stride, out_stride=out_stride,
         scale=scale, beta=beta, alpha=1 - beta, eps=eps,
@@ -113,71 +95,46 @@ def _plan(x: Any, y: Any, upstream: Any, out: Any, heads: bool, options: Options
     )  # fmt: skip
 
 
-def _logits(x: Tensor, weight: Tensor, bias: Maybe, width: int) -> Tensor:
-    """`F.linear` in aligned rows, with zeros up to `width`."""
-    logits = x.new_empty((len(x), ceil_div(width, ROW_ALIGNMENT) * ROW_ALIGNMENT))[:, :width]
-    logits[:, len(weight) :] = 0
-    own = logits[:, : len(weight)]
-    torch.mm(x, weight.T, out=own) if bias is None else torch.addmm(bias, x, weight.T, out=own)
-    return logits
-
-
 def _chunks(totals: Tensor, *arguments: Any) -> list[Maybe]:
     """Fills `totals` with each kept token's losses, and returns the gradients."""
     hidden, weight, bias, y, y_weight, y_bias, labels, kept, upstream, wanted, accum_dtype, max_bytes = arguments[:12]
     kind, _, _, scale, hard = options = arguments[12:]
     n_tokens, classes, width = totals.shape[1], len(weight), len(weight if y_weight is None else y_weight)
-    token_bytes = (width + ROW_ALIGNMENT) * (hidden.itemsize + (0 if y_weight is None else y.itemsize))
-    copied = sum(t.shape[1] * t.itemsize for t in (hidden, y) if kept is not None or t.stride(1) != 1)
-    length = chunk_length(n_tokens, token_bytes + copied, max_bytes)
-
-    d_hidden = (hidden.new_empty if kept is None else hidden.new_zeros)(hidden.shape) if wanted[0] else None
-    sum_dtype = accum_dtype if accum_dtype and n_tokens > length else weight.dtype  # one chunk sums nothing
-    d_weight = (
-        (weight.new_empty if n_tokens else weight.new_zeros)(weight.shape, dtype=sum_dtype) if wanted[1] else None
-    )
-    d_bias = bias.new_zeros(bias.shape, dtype=torch.float32) if wanted[2] else None
-    matrix, offsets = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-    y_matrix, y_offsets = (None if t is None else t.to(y.dtype) for t in (y_weight, y_bias))
+    token_bytes = bytes_a_token(hidden, width, kept is not None or hidden.stride(1) != 1)
+    token_bytes += bytes_a_token(y, 0 if y_weight is None else width, kept is not None or y.stride(1) != 1)
+    length = chunk_length(n_tokens, token_bytes, max_bytes)
+    student = Chunks((hidden, weight, bias), kept, length, width, wanted, accum_dtype)
+    teacher = None if y_weight is None else Chunks((y, y_weight, y_bias), kept, length, width)
 
     def chunk(part: slice) -> None:
         rows = part if kept is None else kept[part]
-        x, own_labels = hidden[rows], labels[rows].contiguous()
-        logits = _logits(x, matrix, offsets, width)
-        teacher = y[rows] if y_matrix is None else _logits(y[rows], y_matrix, y_offsets, width)
-        sources = (logits, scale, kind != "cosine"), (teacher, scale, kind not in ("cosine", "kl"))
+        logits, own_labels = student.logits(part), labels[rows].contiguous()
+        target = y[rows] if teacher is None else teacher.logits(part)
+        sources = (logits, scale, kind != "cosine"), (target, scale, kind not in ("cosine", "kl"))
         stats = [
             token_stats(z, own_labels, None, (factor, 0.0, False, False, False)) if needed else None
             for z, factor, needed in (*sources, (logits[:, :classes], 1.0, hard))
         ]
         if stats[2] is not None:
             totals[1, part] = -stats[2][:, LOG_PROB]
-        out, gradient = None if upstream is None else logits, logits[:, :classes]
-        launch = _plan(spec(logits), spec(teacher), spec(upstream), spec(out), True, options)
-        launch(logits, teacher, upstream, own_labels, *stats, totals[0, part], out)
-        if d_bias is not None:
-            d_bias.add_(gradient.sum(0, dtype=torch.float32))
-        if d_weight is not None:
-            add_product(d_weight, gradient.T, x, overwrite=part.start == 0)
-        if d_hidden is not None and kept is None:
-            torch.mm(gradient, matrix, out=d_hidden[part])
-        elif d_hidden is not None:
-            d_hidden.index_copy_(0, rows, torch.mm(gradient, matrix, out=x))
+        out = None if upstream is None else logits
+        launch = _plan(rt.spec(logits), rt.spec(target), rt.spec(upstream), rt.spec(out), True, options)
+        launch(logits, target, upstream, own_labels, *stats, totals[0, part], out)
+        student.carry(part)
 
     for start in range(0, n_tokens, length):
-        chunk(slice(start, start + length))
-    return [None if d is None else d.to(t.dtype) for d, t in ((d_hidden, hidden), (d_weight, weight), (d_bias, bias))]
+        chunk(slice(start, min(start + length, n_tokens)))
+    teacher = None
+    return student.gradients()
 
 
 def _fake(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
     each, wanted, *_, hard = rest[6:]
-    gradients = (
-        t.new_empty(t.shape) if t is not None and w else None for t, w in zip((x, weight, bias), wanted, strict=True)
-    )
-    return x.new_empty(x.shape if each else (1 + hard,), dtype=torch.float32), *gradients
+    sums = x.new_empty(x.shape if each else (1 + hard,), dtype=torch.float32)
+    return sums, *fake_gradients((x, weight, bias), wanted)
 
 
-@opaque(
+@rt.opaque(
     "divergence(Tensor x, Tensor? weight, Tensor? bias, Tensor y, Tensor? y_weight, Tensor? y_bias, Tensor labels,"
     " Tensor? kept, Tensor? upstream, bool each, bool[] wanted, ScalarType? accum_dtype, SymInt max_bytes, str kind,"
     " float beta, float eps, float scale, bool hard) -> (Tensor, Tensor?, Tensor?, Tensor?)",
@@ -191,7 +148,7 @@ def _run(*arguments: Any) -> Any:
         gradients = _chunks(totals, *arguments[:9], *arguments[10:])
         return totals.sum(1), *gradients
     out = empty_like(x, torch.float32) if each else None if upstream is None else empty_like(x)
-    launch = _plan(spec(x), spec(y), spec(upstream), spec(out), False, arguments[13:])
+    launch = _plan(rt.spec(x), rt.spec(y), rt.spec(upstream), rt.spec(out), False, arguments[13:])
     launch(x, y, upstream, labels.contiguous(), None, None, None, totals, out)
     return (out, None, None, None) if each else (totals.sum(1), out, None, None)
 
@@ -203,38 +160,12 @@ class _Late(torch.autograd.Function):
     def forward(ctx: Any, each: bool, wanted: Any, rest: Any, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.rest = (False, wanted, *rest)
-        return _run(*inputs, None, each, _NOTHING, *rest)[0]
+        return _run(*inputs, None, each, NOTHING, *rest)[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
-        first_order_only("a divergence")
+        rt.first_order_only("a divergence")
         return None, None, None, *_run(*ctx.saved_tensors, upstream, *ctx.rest)[1:], *[None] * 5
-
-
-class _Early(torch.autograd.Function):
-    """For a weighted sum, whose weights come last in `inputs`: the forward knows the gradients but for a factor."""
-
-    @staticmethod
-    def forward(ctx: Any, wanted: Any, rest: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.rest, ctx.traced = (False, wanted, *rest), is_compiling()
-        sums, *gradients = _run(*inputs, *ctx.rest)
-        ctx.save_for_backward(*(gradients if ctx.traced else inputs))
-        ctx.gradients = None if ctx.traced else gradients
-        ctx.mark_non_differentiable(sums)
-        return (sums * inputs[-1]).sum(), sums
-
-    @staticmethod
-    def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Maybe, ...]:
-        first_order_only("a divergence")
-        if ctx.traced:
-            return None, None, *(None if d is None else d * factor for d in ctx.saved_tensors), *[None] * 6
-        # The stored gradients are scaled where they lie and given away, so a second backward computes them anew.
-        gradients, ctx.gradients = ctx.gradients or _run(*ctx.saved_tensors, *ctx.rest)[1:], None
-        return None, None, *(None if d is None else scale_in_place(d, factor) for d in gradients), *[None] * 6
-
-
-def _with_own_head(x: Tensor, weight: Maybe, bias: Maybe) -> list[Maybe]:
-    return [x, *(None if t is None else t.to(x.dtype, copy=True) for t in (weight, bias))]
 
 
 def divergence(
@@ -245,18 +176,18 @@ def divergence(
 
     A row whose int32 label is negative counts for nothing. `kept` lists the others for a head to compute, or is None.
     """
-    (x, weight, _), way, each = student, route(*student, *teacher), weights is None
-    wanted, rest = [t is not None and t.requires_grad for t in student], (accum_dtype, max_bytes, *options)
-    if way == FORMULA or (way == AUTOGRAD and teacher[0].requires_grad):  # the kernel holds the teacher fixed
+    (x, weight, _), way, each = student, rt.route(*student, *teacher), weights is None
+    wanted, rest = wanted_of(*student), (accum_dtype, max_bytes, *options)
+    if way == rt.FORMULA or (way == rt.AUTOGRAD and teacher[0].requires_grad):  # the kernel holds the teacher fixed
         found = _formula(student, teacher, labels, accum_dtype, max_bytes, options)
         found = found if each or weight is not None else found.sum()[None]
-    elif way != AUTOGRAD:
-        found = _run(*student, *teacher, labels, kept, None, each, _NOTHING, *rest)[0]
-    elif not each and x.dtype != torch.float16:
-        return apply(_Early, wanted, rest, *student, *teacher, labels, kept, weights)
-    else:
-        # In fp16 the gradients would underflow before a loss scale reached them, so they wait for the backward. That
-        # reads copies of the heads, since a sharded model may gather these for the forward call alone.
+    elif way != rt.AUTOGRAD:
+        found = _run(*student, *teacher, labels, kept, None, each, NOTHING, *rest)[0]
+    elif weights is not None and x.dtype != torch.float16:
+        with torch.no_grad():
+            sums, *gradients = _run(*student, *teacher, labels, kept, weights, False, wanted, *rest)
+        return formed((sums * weights).sum(), *student, *gradients), sums
+    else:  # in fp16 the gradients would underflow before a loss scale reached them, so they wait for the backward
         rest = (accum_dtype or (None if weight is None else weight.dtype), *rest[1:])
-        found = apply(_Late, each, wanted, rest, *_with_own_head(*student), *_with_own_head(*teacher), labels, kept)
+        found = rt.apply(_Late, each, wanted, rest, *with_own_head(*student), *with_own_head(*teacher), labels, kept)
     return found if weights is None else (found * weights).sum(), found.detach()

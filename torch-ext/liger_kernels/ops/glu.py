@@ -6,27 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    apply,
-    ceil_div,
-    check_choice,
-    check_floats,
-    check_shape,
-    chip,
-    first_order_only,
-    jit,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-    tl,
-)
+from .. import _runtime as rt
+from .._runtime import jit, tl
 from ._tiles import ACTIVATIONS, activate, as_matrices, empty_like, laid_out_like, load, rounded, store, tile_rows
 
 
@@ -38,9 +19,9 @@ def formula(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> T
 
 
 def _check(gate: Any, up: Any, activation: str, packed: bool) -> None:
-    check_floats(gate=gate, up=up)
-    check_shape(gate.shape, up=up)
-    check_choice(ACTIVATIONS, activation=activation)
+    rt.check_floats(gate=gate, up=up)
+    rt.check_shape(gate.shape, up=up)
+    rt.check_choice(ACTIVATIONS, activation=activation)
     if packed and gate.shape[-1] % 2:
         raise ValueError(f"without up, gate holds both halves, so its last axis must be even, not {gate.shape[-1]}")
 
@@ -75,16 +56,18 @@ def _glu_kernel(
         store(OUT + rows * out_stride + cols, out, mask)
 
 
-@planned
-def _plan(gate: Any, up: Any, dy: Any, activation: str, packed: bool, again: bool = False) -> Launch:
-    gate, up, dy = (t and Spec(*t) for t in (gate, up, dy))
+@rt.planned
+def _plan(gate: Any, up: Any, dy: Any, activation: str, packed: bool, again: bool = False) -> rt.Launch:
+    gate, up, dy = (t and rt.Spec(*t) for t in (gate, up, dy))
     _check(gate, up, activation, packed)
     n_rows, width = math.prod(gate.shape[:-1]), gate.shape[-1] // (2 if packed else 1)
     (gate_stride, up_stride, dy_stride), copy = as_matrices(gate, up, dy)
     itemsize = max(t.dtype.itemsize for t in (gate, up) if t)
-    tiles = plan_tiles(chip(gate.device), Pattern.MAP, width, itemsize * (5 + again if dy else 3), 6 if dy else 3)
-    return Launch(
-        _glu_kernel, gate.device, tiles, tiles.grid(ceil_div(n_rows, tiles.rows) * ceil_div(width, tiles.cols)), copy,
+    needs = itemsize * (5 + again if dy else 3), 6 if dy else 3
+    tiles = rt.plan_tiles(rt.chip(gate.device), rt.Pattern.MAP, width, *needs)
+    programs = tiles.grid(rt.ceil_div(n_rows, tiles.rows) * rt.ceil_div(width, tiles.cols))
+    return rt.Launch(
+        _glu_kernel, gate.device, tiles, programs, copy,
         n_rows=n_rows, width=width, gate_stride=gate_stride, up_stride=gate_stride if packed else up_stride,
         dy_stride=dy_stride, out_stride=gate.shape[-1] if dy else width,
         ACTIVATION=activation, PACKED=packed, ROWS=tiles.rows, COLS=tiles.cols,
@@ -98,9 +81,9 @@ def _output(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> T
     return empty_like(gate, None if same else torch.float32)  # any two of the three dtypes promote to fp32
 
 
-@opaque("glu_forward(Tensor gate, Tensor? up, str activation, bool packed) -> Tensor", _output)
+@rt.opaque("glu_forward(Tensor gate, Tensor? up, str activation, bool packed) -> Tensor", _output)
 def forward_pass(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
-    launch = _plan(spec(gate), spec(up), None, activation, packed)
+    launch = _plan(rt.spec(gate), rt.spec(up), None, activation, packed)
     y = _output(gate, up, activation, packed)
     launch(gate, up, None, y, None, None)
     return y
@@ -110,7 +93,7 @@ def _gradients(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, pac
     return empty_like(gate), None if up is None else empty_like(up), empty_like(dy) if again else None
 
 
-@opaque(
+@rt.opaque(
     "glu_backward(Tensor gate, Tensor? up, Tensor dy, str activation, bool packed, bool again)"
     " -> (Tensor, Tensor?, Tensor?)",
     _gradients,
@@ -118,7 +101,7 @@ def _gradients(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, pac
 def backward_pass(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, packed: bool, again: bool) -> Any:
     """The gradients of gate and up, then the forward's result if it is wanted `again`."""
     outputs = _gradients(gate, up, dy, activation, packed, again)
-    _plan(spec(gate), spec(up), spec(dy), activation, packed, again)(gate, up, dy, *outputs)
+    _plan(rt.spec(gate), rt.spec(up), rt.spec(dy), activation, packed, again)(gate, up, dy, *outputs)
     return outputs
 
 
@@ -131,19 +114,19 @@ class _GLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only("glu")
+        rt.first_order_only("glu")
         (gate, up), (activation, packed) = ctx.saved_tensors, ctx.options
         d_gate, d_up, _ = backward_pass(gate, up, dy, activation, packed, False)
         return d_gate, d_up, None, None
 
 
 def _glu(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
-    way = route(gate, up)
-    if way == FORMULA:
+    way = rt.route(gate, up)
+    if way == rt.FORMULA:
         _check(gate, up, activation, packed)
         return formula(gate, up, activation, packed)
-    if way == AUTOGRAD:
-        return apply(_GLU, gate, up, activation, packed)
+    if way == rt.AUTOGRAD:
+        return rt.apply(_GLU, gate, up, activation, packed)
     return forward_pass(gate, up, activation, packed)
 
 
@@ -163,7 +146,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
     """`gelu(gate, approximate=approximate) * up`, or the same on the two halves of `gate`."""
     if approximate != "tanh":
-        check_choice(("tanh", "none"), approximate=approximate)
+        rt.check_choice(("tanh", "none"), approximate=approximate)
     return _glu(gate, up, "gelu_tanh" if approximate == "tanh" else "gelu", up is None)
 
 

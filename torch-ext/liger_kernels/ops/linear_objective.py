@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._runtime import AUTOGRAD, apply, first_order_only, route
-from .linear_stats import Head, Step, bytes_a_token, chunk_length, linear_stats, linear_total, sweep
-from .scale import scale_in_place
-from .token_stats import COLUMNS, LOG_PROB, Maybe, Options
+from .._runtime import AUTOGRAD, route
+from ._chunks import bytes_a_token, chunk_length, wanted_of, with_own_head
+from ._tiles import Maybe
+from .formed import formed
+from .linear_stats import Head, Step, linear_stats, run, sweep
+from .token_stats import COLUMNS, LOG_PROB, Options
 
 MAX_BYTES = 2**30 + 2**24  # holds a pair of 2048-token sequences at Llama 3's sizes
 
@@ -44,7 +46,7 @@ def _schedule(head: Head, groups: Groups, max_bytes: int) -> tuple[Maybe, list[S
     """The tokens to compute, with each group's side by side, and their chunks."""
     hidden, weight, _, labels, kept, _ = head
     n_tokens = len(labels if kept is None else kept)
-    length = chunk_length(n_tokens, bytes_a_token(hidden, weight, kept is not None), max_bytes)
+    length = chunk_length(n_tokens, bytes_a_token(hidden, len(weight), kept is not None), max_bytes)
     if groups is None or n_tokens <= length:
         return kept, _steps([*range(length, n_tokens, length), n_tokens], length)
     order = torch.arange(len(labels), device=labels.device).view(groups).transpose(0, 1).flatten()
@@ -52,7 +54,7 @@ def _schedule(head: Head, groups: Groups, max_bytes: int) -> tuple[Maybe, list[S
         ends, kept = list(range(0, n_tokens + 1, n_tokens // groups[1])), order if min(groups[:2]) > 1 else None
     else:
         ends, kept = (labels >= 0).view(groups).sum((0, 2)).cumsum(0).tolist(), order[labels[order] >= 0]
-    return kept, _steps(ends, max(1, max_bytes // bytes_a_token(hidden, weight, kept is not None)))
+    return kept, _steps(ends, max(1, max_bytes // bytes_a_token(hidden, len(weight), kept is not None)))
 
 
 def _slopes(objective: Objective, log_probs: Tensor) -> Tensor:
@@ -70,8 +72,11 @@ def _upstream(slopes: Tensor) -> Tensor:
 
 def _differentiated(head: Head, objective: Objective, groups: Groups, max_bytes: int, options: Options) -> Any:
     """The statistics, and the objective's gradients for hidden, weight and bias."""
-    wanted = [t is not None and t.requires_grad for t in head[:3]]
+    wanted = wanted_of(head.hidden, head.weight, head.bias)
     rest = wanted, False, None, max_bytes, *options
+    if is_compiling():  # a custom op cannot call the formula, so all the logits are computed twice
+        log_probs = linear_stats(head, None, max_bytes, options)[:, LOG_PROB]
+        return run(*head, _upstream(_slopes(objective, log_probs)), *rest)
     if not any(wanted[1:]):  # nothing is summed over tokens, so each one's slope can come last
         stats, d_hidden, *_ = sweep(*head, _upstream(torch.ones_like(head.labels, dtype=torch.float32)), *rest)
         return stats, d_hidden.mul_(_slopes(objective, stats[:, LOG_PROB])[:, None]), None, None
@@ -86,22 +91,6 @@ def _differentiated(head: Head, objective: Objective, groups: Groups, max_bytes:
     return sweep(*head._replace(kept=kept), None, *rest, steps=steps, steer=steer)
 
 
-class _Formed(torch.autograd.Function):
-    """Ties a loss to the gradients that it is known to have."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, loss: Tensor, gradients: list[Maybe]) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Maybe, ...]:
-        first_order_only("the fused linear loss")
-        again = torch._C._autograd._get_current_graph_task_keep_graph()  # retain_graph=True
-        scaled = (d if d is None else scale_in_place(d.clone() if again else d, factor) for d in ctx.saved_tensors)
-        return *scaled, None, None
-
-
 def linear_objective(
     head: Head, objective: Objective, groups: Groups, max_bytes: int, options: Options
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -109,18 +98,12 @@ def linear_objective(
     hidden, weight, bias, labels, kept, _ = head
     if route(hidden, weight, bias) != AUTOGRAD or hidden.dtype == torch.float16:
         # fp16 gradients would underflow before a loss scale reached them, so they wait, with a copy of the head.
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (hidden, weight, bias)):
-            weight, bias = weight.to(hidden.dtype, copy=True), None if bias is None else bias.clone()
+        if torch.is_grad_enabled() and any(wanted_of(hidden, weight, bias)):
+            hidden, weight, bias = with_own_head(hidden, weight, bias)
         stats = linear_stats(Head(hidden, weight, bias, labels, kept, None), None, max_bytes, options)
         loss, metrics = objective(stats[:, LOG_PROB])
         return loss, tuple(metric.detach() for metric in metrics)
-    if is_compiling():  # a custom op cannot call the formula, so all the logits are computed twice
-        with torch.no_grad():
-            log_probs = linear_stats(head, None, max_bytes, options)[:, LOG_PROB]
-        total, _ = linear_total(head, _upstream(_slopes(objective, log_probs)), False, None, max_bytes, options)
-        loss, metrics = objective(log_probs)
-        return loss + (total - total.detach()), metrics
     with torch.no_grad():
         stats, *gradients = _differentiated(head, objective, groups, max_bytes, options)
     loss, metrics = objective(stats[:, LOG_PROB])
-    return apply(_Formed, hidden, weight, bias, loss, gradients), metrics
+    return formed(loss, hidden, weight, bias, *gradients), metrics

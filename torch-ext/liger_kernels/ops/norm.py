@@ -7,33 +7,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    apply,
-    ceil_div,
-    check_choice,
-    check_floats,
-    check_number,
-    check_shape,
-    chip,
-    first_order_only,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-)
+from .. import _runtime as rt
 from .._runtime.specs import FLOATS
 from ._norm_kernels import norm_backward_kernel, norm_forward_kernel, norm_row_means_kernel, sum_parts_kernel
-from ._tiles import ACTIVATIONS, as_matrices, empty_like, laid_out_like
+from ._tiles import ACTIVATIONS, Maybe, as_matrices, empty_like, laid_out_like
 
 #: eps, offset, rounding, activation, center, dtype
 Options = tuple[float, float, str, str, bool, torch.dtype | None]
-Maybe = Tensor | None
 
 
 def formula(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
@@ -57,34 +37,34 @@ def formula(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe,
 
 def _check(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, options: Options) -> None:
     eps, offset, rounding, activation, _, dtype = options
-    check_floats(x=x, residual=residual, gate=gate, weight=weight, bias=bias)
-    check_shape(x.shape, residual=residual, gate=gate)
-    check_shape(x.shape[-1:], weight=weight, bias=bias)
-    check_choice(("llama", "gemma"), rounding=rounding)
-    check_choice(ACTIVATIONS, activation=activation)
-    check_choice((None, *FLOATS), dtype=dtype)
-    check_number("eps", eps, 0)
-    check_number("offset", offset)
+    rt.check_floats(x=x, residual=residual, gate=gate, weight=weight, bias=bias)
+    rt.check_shape(x.shape, residual=residual, gate=gate)
+    rt.check_shape(x.shape[-1:], weight=weight, bias=bias)
+    rt.check_choice(("llama", "gemma"), rounding=rounding)
+    rt.check_choice(ACTIVATIONS, activation=activation)
+    rt.check_choice((None, *FLOATS), dtype=dtype)
+    rt.check_number("eps", eps, 0)
+    rt.check_number("offset", offset)
     if offset and weight is None:
         raise ValueError("offset is added to weight, which is None")
 
 
-def _itemsize(*tensors: Spec | None) -> int:
+def _itemsize(*tensors: rt.Spec | None) -> int:
     return max(tensor.dtype.itemsize for tensor in tensors if tensor)
 
 
-@planned
-def _plan_forward(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, options: Options, keep: bool) -> Launch:
-    x, residual, gate, weight, bias = (t and Spec(*t) for t in (x, residual, gate, weight, bias))
+@rt.planned
+def _plan_forward(x: Any, residual: Any, gate: Any, weight: Any, bias: Any, options: Options, keep: bool) -> rt.Launch:
+    x, residual, gate, weight, bias = (t and rt.Spec(*t) for t in (x, residual, gate, weight, bias))
     _check(x, residual, gate, weight, bias, options)
     eps, offset, rounding, activation, center, dtype = options
     n_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     (x_stride, residual_stride, gate_stride, _, _), copy = as_matrices(x, residual, gate, weight, bias)
     streamed = max(_itemsize(x, residual, gate), (dtype or x.dtype).itemsize) * (2 + 2 * bool(residual) + bool(gate))
     live = 3 + bool(residual) + 2 * bool(gate) + center + 2 * bool(bias)
-    tiles = plan_tiles(chip(x.device), Pattern.ROWS, width, streamed, live)
-    return Launch(
-        norm_forward_kernel, x.device, tiles, tiles.grid(ceil_div(n_rows, tiles.rows)) if width else 0, copy,
+    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.ROWS, width, streamed, live)
+    return rt.Launch(
+        norm_forward_kernel, x.device, tiles, tiles.grid(rt.ceil_div(n_rows, tiles.rows)) if width else 0, copy,
         n_rows=n_rows, x_stride=x_stride, residual_stride=residual_stride, gate_stride=gate_stride,
         eps=float(eps), offset=float(offset), WIDTH=width, CENTER=center, ROUND=rounding == "llama",
         ACTIVATION=activation, ROWS=tiles.rows, COLS=tiles.cols, STAGES=tiles.stages,
@@ -101,52 +81,54 @@ def _outputs(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe
 _OPTIONS = "float eps, float offset, str rounding, str activation, bool center, ScalarType? dtype"
 
 
-@opaque(
+@rt.opaque(
     f"norm_forward(Tensor x, Tensor? residual, Tensor? gate, Tensor? weight, Tensor? bias, bool keep, {_OPTIONS})"
     " -> (Tensor, Tensor?, Tensor?)",
     _outputs,
 )
 def forward_pass(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, keep: bool, *options: Any) -> Any:
     """The output, the sum with the residual if there is one, and if `keep` the statistics for the backward."""
-    launch = _plan_forward(spec(x), spec(residual), spec(gate), spec(weight), spec(bias), options, keep)
+    launch = _plan_forward(rt.spec(x), rt.spec(residual), rt.spec(gate), rt.spec(weight), rt.spec(bias), options, keep)
     y, h, stats = _outputs(x, residual, gate, weight, bias, keep, *options)
     launch(x, residual, gate, weight, bias, y, h, stats)
     return y, h, stats
 
 
-def plan_sum_of_parts(device: torch.device, n_parts: int, width: int) -> Launch:
-    tiles = plan_tiles(chip(device), Pattern.COLUMNS, width, 4, 2)
-    return Launch(
-        sum_parts_kernel, device, tiles, tiles.grid(ceil_div(width, tiles.cols)),
+def plan_sum_of_parts(device: torch.device, n_parts: int, width: int) -> rt.Launch:
+    tiles = rt.plan_tiles(rt.chip(device), rt.Pattern.COLUMNS, width, 4, 2)
+    return rt.Launch(
+        sum_parts_kernel, device, tiles, tiles.grid(rt.ceil_div(width, tiles.cols)),
         n_parts=n_parts, WIDTH=width, ROWS=tiles.rows, COLS=tiles.cols,
     )  # fmt: skip
 
 
-@planned
+@rt.planned
 def _plan_backward(
     x: Any, dy: Any, dh: Any, gate: Any, weight: Any, rest: tuple[Any, ...]
-) -> tuple[Launch | None, Launch, Launch | None, tuple[int, int]]:
-    x, dy, dh, gate, weight = (t and Spec(*t) for t in (x, dy, dh, gate, weight))
+) -> tuple[rt.Launch | None, rt.Launch, rt.Launch | None, tuple[int, int]]:
+    x, dy, dh, gate, weight = (t and rt.Spec(*t) for t in (x, dy, dh, gate, weight))
     dw, db, again, _, offset, rounding, activation, center, _ = rest
-    n_rows, width, target = math.prod(x.shape[:-1]), x.shape[-1], chip(x.device)
+    n_rows, width, target = math.prod(x.shape[:-1]), x.shape[-1], rt.chip(x.device)
     shared = {"n_rows": n_rows, "offset": float(offset), "WIDTH": width, "CENTER": center, "ACTIVATION": activation}
     streamed = _itemsize(x, dy, gate) * (3 + bool(dh) + 2 * bool(gate) + again)
     live = 4 + bool(dh) + 4 * bool(gate) + bool(db) + center
-    tiles = plan_tiles(target, Pattern.SUMS, width, streamed, live)
+    tiles = rt.plan_tiles(target, rt.Pattern.SUMS, width, streamed, live)
 
-    across = ceil_div(width, tiles.cols)
-    shares = min(ceil_div(n_rows, tiles.rows), max(1, tiles.programs // max(across, 1)))
+    across = rt.ceil_div(width, tiles.cols)
+    shares = min(rt.ceil_div(n_rows, tiles.rows), max(1, tiles.programs // max(across, 1)))
     (x_stride, dy_stride, dh_stride, gate_stride, _), copy = as_matrices(x, dy, dh, gate, weight)
     shared.update(x_stride=x_stride, dy_stride=dy_stride, gate_stride=gate_stride, ROWS=tiles.rows, COLS=tiles.cols)
-    main = Launch(
+    main = rt.Launch(
         norm_backward_kernel, x.device, tiles, shares * across, copy, **shared,
         dh_stride=dh_stride, SUM_DW=bool(dw), SUM_DB=bool(db), ROUND=again and rounding == "llama",
         STAGES=tiles.stages, KEEP=tiles.keep,
     )  # fmt: skip
     means = None
     if across > 1:
-        programs = plan_tiles(target, Pattern.ROWS, width, streamed, live).grid(ceil_div(n_rows, tiles.rows))
-        means = Launch(norm_row_means_kernel, x.device, tiles, programs, as_matrices(x, dy, gate, weight)[1], **shared)
+        programs = rt.plan_tiles(target, rt.Pattern.ROWS, width, streamed, live).grid(rt.ceil_div(n_rows, tiles.rows))
+        means = rt.Launch(
+            norm_row_means_kernel, x.device, tiles, programs, as_matrices(x, dy, gate, weight)[1], **shared
+        )
     total = plan_sum_of_parts(x.device, shares, width) if dw or db else None
     return means, main, total, (shares * (bool(dw) + bool(db)), width)
 
@@ -156,7 +138,7 @@ def _gradients(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, sta
     return empty_like(x), None if gate is None else empty_like(gate), dw, db, empty_like(dy) if rest[2] else None
 
 
-@opaque(
+@rt.opaque(
     "norm_backward(Tensor x, Tensor dy, Tensor? dh, Tensor? gate, Tensor? weight, Tensor stats, ScalarType? dw,"
     f" ScalarType? db, bool again, {_OPTIONS}) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _gradients,
@@ -168,7 +150,7 @@ def backward_pass(x: Tensor, dy: Tensor, dh: Maybe, gate: Maybe, weight: Maybe, 
     the options.
     """
     find_means, main, sum_parts, parts_shape = _plan_backward(
-        spec(x), spec(dy), spec(dh), spec(gate), spec(weight), rest
+        rt.spec(x), rt.spec(dy), rt.spec(dh), rt.spec(gate), rt.spec(weight), rest
     )
     dx, d_gate, dw, db, y = _gradients(x, dy, dh, gate, weight, stats, *rest)
     means = parts = None
@@ -194,25 +176,25 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dh: Maybe = None) -> tuple[Maybe, ...]:
-        first_order_only("norm")
+        rt.first_order_only("norm")
         x, gate, weight, stats = ctx.saved_tensors
         dx, d_gate, dw, db, _ = backward_pass(x, dy, dh, gate, weight, stats, *ctx.wanted, False, *ctx.options)
         return dx, None if dh is None else dx, d_gate, dw, db, None
 
 
 def _run(way: int, x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
-    if way == AUTOGRAD:
-        return apply(_Norm, x, residual, gate, weight, bias, options)
+    if way == rt.AUTOGRAD:
+        return rt.apply(_Norm, x, residual, gate, weight, bias, options)
     y, h, _ = forward_pass(x, residual, gate, weight, bias, False, *options)
     return y if residual is None else (y, h)
 
 
 def norm(x: Tensor, residual: Maybe, gate: Maybe, weight: Maybe, bias: Maybe, options: Options) -> Any:
     """What every norm calls. It returns the sum too if there is a residual."""
-    way = FORMULA if options[5] is torch.float64 else route(x, weight, bias, residual, gate)
-    if way == FORMULA or is_compiling():
+    way = rt.FORMULA if options[5] is torch.float64 else rt.route(x, weight, bias, residual, gate)
+    if way == rt.FORMULA or is_compiling():
         _check(x, residual, gate, weight, bias, options)
-    if way == FORMULA:
+    if way == rt.FORMULA:
         y, h = formula(x, residual, gate, weight, bias, options)
         return y if residual is None else (y, h)
     if residual is None and not x.is_contiguous():

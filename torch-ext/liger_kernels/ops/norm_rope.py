@@ -6,28 +6,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    apply,
-    ceil_pow2,
-    check_floats,
-    check_number,
-    check_shape,
-    chip,
-    first_order_only,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-)
+from .. import _runtime as rt
 from ._heads import Options, check, dense, empty, head_strides, readable, strides_of, without
 from ._norm_rope_kernels import norm_rope_kernel
-from .norm import Maybe, plan_sum_of_parts, rms_norm
+from ._tiles import Maybe
+from .norm import plan_sum_of_parts, rms_norm
 from .rope import Pair, described, rotate
 
 _MAX_SIZE = 512  # the kernel holds a head whole, on every chip
@@ -35,16 +18,16 @@ _MAX_SIZE = 512  # the kernel holds a head whole, on every chip
 
 def _check(q: Any, k: Any, cos: Any, sin: Any, q_weight: Any, k_weight: Any, norm: Any, options: Options) -> None:
     check(q, k, cos, sin, options)
-    check_floats(q=q, q_weight=q_weight, k_weight=k_weight)
-    check_shape(q.shape[-1:], q_weight=q_weight, k_weight=k_weight)
-    check_number("eps", norm[0], 0)
-    check_number("offset", norm[1])
+    rt.check_floats(q=q, q_weight=q_weight, k_weight=k_weight)
+    rt.check_shape(q.shape[-1:], q_weight=q_weight, k_weight=k_weight)
+    rt.check_number("eps", norm[0], 0)
+    rt.check_number("offset", norm[1])
 
 
-@planned
-def _plan(specs: tuple[Any, ...], form: tuple[Any, ...]) -> tuple[Launch, Launch | None, Any, Any]:
+@rt.planned
+def _plan(specs: tuple[Any, ...], form: tuple[Any, ...]) -> tuple[rt.Launch, rt.Launch | None, Any, Any]:
     q_dtype, k_dtype, transposed, weights_wanted, eps, offset, head_axis, rotary_dim, per_pair = form
-    (q, k, cos, sin, q_weight, k_weight, dq, dk), copy = readable(*(t and Spec(*t) for t in specs))
+    (q, k, cos, sin, q_weight, k_weight, dq, dk), copy = readable(*(t and rt.Spec(*t) for t in specs))
     _check(q, k, cos, sin, q_weight, k_weight, (eps, offset), (head_axis, rotary_dim, per_pair, False, False, -1, -1))
     head_axis %= len(q.shape)
     arguments = strides_of(q, k, cos, sin, head_axis, transposed, False)
@@ -53,19 +36,19 @@ def _plan(specs: tuple[Any, ...], form: tuple[Any, ...]) -> tuple[Launch, Launch
         arguments |= head_strides(name, x.shape, x.strides, head_axis)
 
     batch, steps, size = (1, *without(q.shape, head_axis))[-3:]
-    pairs, rest = max(8, ceil_pow2(rotary_dim // 2)), max(8, ceil_pow2(size - rotary_dim))
+    pairs, rest = max(8, rt.ceil_pow2(rotary_dim // 2)), max(8, rt.ceil_pow2(size - rotary_dim))
     itemsize = max(t.dtype.itemsize for t in (q, k, dq, dk) if t)
     streamed = 2 * (itemsize * (2 if dq else 1) + max(q_dtype.itemsize, k_dtype.itemsize))
     width = 2 * pairs + (rest if rotary_dim < size else 0)
-    tiles = plan_tiles(
-        chip(q.device), Pattern.HEAD_SUMS if dq else Pattern.NORMED_HEADS, width, streamed, 12 if dq else 4
+    tiles = rt.plan_tiles(
+        rt.chip(q.device), rt.Pattern.HEAD_SUMS if dq else rt.Pattern.NORMED_HEADS, width, streamed, 12 if dq else 4
     )
-    rows = max(1, tiles.rows * tiles.cols // ceil_pow2(width))
-    q_rows, k_rows = (min(rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
+    rows = max(1, tiles.rows * tiles.cols // rt.ceil_pow2(width))
+    q_rows, k_rows = (min(rows, rt.ceil_pow2(x.shape[head_axis])) for x in (q, k))
     if not dq:
         tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // rows))
     programs = tiles.grid(batch * steps)
-    launch = Launch(
+    launch = rt.Launch(
         norm_rope_kernel, q.device, tiles, programs, copy, n_tokens=batch * steps, n_steps=steps, **arguments,
         eps=float(eps), offset=float(offset), Q_HEADS=q.shape[head_axis], K_HEADS=k.shape[head_axis], SIZE=size,
         HALF=rotary_dim // 2, PER_PAIR=per_pair, Q_ROWS=q_rows, K_ROWS=k_rows, PAIRS=pairs, REST=rest,
@@ -81,7 +64,7 @@ def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_we
     return *heads, *(w.new_empty(w.shape) if form[3] else None for w in (q_weight, k_weight))
 
 
-@opaque(
+@rt.opaque(
     "norm_rope(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor q_weight, Tensor k_weight, Tensor? dq, Tensor? dk,"
     " ScalarType q_dtype, ScalarType k_dtype, bool transposed, bool weights_wanted, float eps, float offset,"
     " int head_axis, SymInt rotary_dim, bool per_pair) -> (Tensor, Tensor, Tensor?, Tensor?)",
@@ -90,7 +73,7 @@ def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_we
 def _launch(*arguments: Any) -> tuple[Tensor, Tensor, Maybe, Maybe]:
     """The new q and k. With dq and dk, the gradients of q, k and, if wanted, the two weights."""
     tensors, form = arguments[:8], arguments[8:]
-    launch, sum_parts, q_strides, k_strides = _plan(tuple(map(spec, tensors)), form)
+    launch, sum_parts, q_strides, k_strides = _plan(tuple(map(rt.spec, tensors)), form)
     q, k, _, _, q_weight, k_weight, _, _ = tensors
     outputs = empty(q, q_strides, form[0]), empty(k, k_strides, form[1])
     if sum_parts is None:
@@ -112,7 +95,7 @@ class _NormRope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Maybe, ...]:
-        first_order_only("rms_norm_rope")
+        rt.first_order_only("rms_norm_rope")
         dq, dk, dq_weight, dk_weight = _launch(*ctx.saved_tensors, dq, dk, *ctx.form)
         return dq, dk, None, None, dq_weight, dk_weight, None
 
@@ -122,9 +105,9 @@ def norm_and_rotate(
     q_weight: Tensor, k_weight: Tensor, eps: float, offset: float,
 ) -> Pair:  # fmt: skip
     """`rotate` after each head's RMSNorm. Only the result is rounded."""
-    way = route(q, k, cos, sin, q_weight, k_weight)
-    apart = way == FORMULA or q.dim() < 3 or not 0 < q.shape[-1] <= _MAX_SIZE or options[3] or options[4]
-    apart = apart or (way == AUTOGRAD and (cos.requires_grad or sin.requires_grad))
+    way = rt.route(q, k, cos, sin, q_weight, k_weight)
+    apart = way == rt.FORMULA or q.dim() < 3 or not 0 < q.shape[-1] <= _MAX_SIZE or options[3] or options[4]
+    apart = apart or (way == rt.AUTOGRAD and (cos.requires_grad or sin.requires_grad))
     if apart or is_compiling():
         _check(q, k, cos, sin, q_weight, k_weight, (eps, offset), options)
     if apart:
@@ -135,8 +118,8 @@ def norm_and_rotate(
         return rotate(q, k, cos, sin, q_dtype, k_dtype, options)
     strides = q.stride()
     form = (q_dtype, k_dtype, bool(strides[-3] < strides[-2]), False, eps, offset, options[0], options[1], options[2])
-    if way == AUTOGRAD:
-        return apply(_NormRope, q, k, cos, sin, q_weight, k_weight, form)
+    if way == rt.AUTOGRAD:
+        return rt.apply(_NormRope, q, k, cos, sin, q_weight, k_weight, form)
     return _launch(q, k, cos, sin, q_weight, k_weight, None, None, *form)[:2]
 
 

@@ -11,35 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    apply,
-    ceil_div,
-    ceil_pow2,
-    check_choice,
-    check_floats,
-    check_number,
-    check_shape,
-    chip,
-    first_order_only,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-)
+from .. import _runtime as rt
 from ._norm_variant_kernels import affine_norm_kernel, group_norm_kernel, poly_norm_kernel
-from ._tiles import as_matrices, empty_like
-from .norm import Maybe, plan_sum_of_parts
+from ._tiles import Maybe, as_matrices, empty_like
+from .norm import plan_sum_of_parts
 
 #: kind, eps, offset, whether the normalised value is rounded, groups
 Options = tuple[str, float, float, bool, int]
 #: What makes a launch, the inputs to copy, the size of SUMS, and in how many parts each parameter's gradient comes.
-Plan = tuple[partial[Launch], list[int], int, tuple[int, ...]]
+Plan = tuple[partial[rt.Launch], list[int], int, tuple[int, ...]]
 _OPTIONS = "str kind, float eps, float offset, bool rounds, SymInt groups"
 
 
@@ -74,23 +54,23 @@ def _shares(units: int, most: int, programs: int) -> int:
 
 def _slots(shares: int) -> int:
     """The room in SUMS for the shares of one sum, in whole blocks of 32 bytes."""
-    return max(ceil_pow2(shares), 8) if shares > 1 else 0
+    return max(rt.ceil_pow2(shares), 8) if shares > 1 else 0
 
 
-def _plan_rows(x: Spec, dy: Any, weight: Any, bias: Any, scale: Any, itemsize: int, options: Options) -> Plan:
-    (kind, eps, offset, rounds, _), target = options, chip(x.device)
+def _plan_rows(x: rt.Spec, dy: Any, weight: Any, bias: Any, scale: Any, itemsize: int, options: Options) -> Plan:
+    (kind, eps, offset, rounds, _), target = options, rt.chip(x.device)
     n_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     per_row = kind == "modulated" and math.prod(scale.shape[:-1]) == n_rows
     samples = math.prod(scale.shape[:-1]) if scale and not per_row else 1
     needs = itemsize * (3 if dy else 2) * (1 + per_row), 8 if kind == "dyt" else 6 if dy else 5
-    span = plan_tiles(target, Pattern.MAP, width, *needs).cols if kind == "dyt" else width  # no tanh of padding
-    tiles = plan_tiles(target, Pattern.SUMS if dy else Pattern.ROWS, span, *needs)
-    across = ceil_div(width, tiles.cols)
-    shares = _shares(samples * across, ceil_div(n_rows // samples, tiles.rows), tiles.programs)
+    span = rt.plan_tiles(target, rt.Pattern.MAP, width, *needs).cols if kind == "dyt" else width  # no tanh of padding
+    tiles = rt.plan_tiles(target, rt.Pattern.SUMS if dy else rt.Pattern.ROWS, span, *needs)
+    across = rt.ceil_div(width, tiles.cols)
+    shares = _shares(samples * across, rt.ceil_div(n_rows // samples, tiles.rows), tiles.programs)
     items, slots = shares * samples * across, 0 if kind == "dyt" else _slots(across)
     (x_stride, dy_stride, _, b_stride, scale_stride), copy = as_matrices(x, dy, weight, bias, scale)
     launch = partial(
-        Launch, n_rows=n_rows // samples, n_shares=shares, x_stride=x_stride, dy_stride=dy_stride, eps=eps,
+        rt.Launch, n_rows=n_rows // samples, n_shares=shares, x_stride=x_stride, dy_stride=dy_stride, eps=eps,
         WIDTH=width, SLOTS=slots, ROWS=tiles.rows, COLS=tiles.cols, STAGES=tiles.stages,
     )  # fmt: skip
     if kind == "poly":
@@ -104,27 +84,27 @@ def _plan_rows(x: Spec, dy: Any, weight: Any, bias: Any, scale: Any, itemsize: i
     return launch, copy, n_rows * slots, parts
 
 
-def _plan_groups(x: Spec, dy: Any, weight: Any, bias: Any, scale: None, itemsize: int, options: Options) -> Plan:
-    (_, eps, _, _, groups), target = options, chip(x.device)
+def _plan_groups(x: rt.Spec, dy: Any, weight: Any, bias: Any, scale: None, itemsize: int, options: Options) -> Plan:
+    (_, eps, _, _, groups), target = options, rt.chip(x.device)
     n_groups, channels, length = x.shape[0] * groups, x.shape[1] // groups, math.prod(x.shape[2:])
-    tiles = plan_tiles(target, Pattern.STREAM, channels * length, itemsize * (5 if dy else 3), 6)
+    tiles = rt.plan_tiles(target, rt.Pattern.STREAM, channels * length, itemsize * (5 if dy else 3), 6)
     elements = tiles.rows * tiles.cols
     # A tile spans channels, so that their sums take few reductions. A few tiles are not worth a second launch.
-    cols = min(max(ceil_pow2(length), 16), max(elements // ceil_pow2(channels), 512), elements)
-    most = min(ceil_div(length, cols), ceil_div(channels * length, 4 * elements))
+    cols = min(max(rt.ceil_pow2(length), 16), max(elements // rt.ceil_pow2(channels), 512), elements)
+    most = min(rt.ceil_div(length, cols), rt.ceil_div(channels * length, 4 * elements))
     shares = _shares(n_groups, most, tiles.grid(8 * target.cores))
     launch = partial(
-        Launch, group_norm_kernel, x.device, tiles, tiles.grid(n_groups * shares), n_groups=n_groups, n_shares=shares,
-        length=length, eps=eps, GROUPS=groups, CHANNELS=channels, SLOTS=_slots(shares),
-        ROWS=min(elements // cols, ceil_pow2(channels)), COLS=cols, STAGES=tiles.stages,
+        rt.Launch, group_norm_kernel, x.device, tiles, tiles.grid(n_groups * shares), n_groups=n_groups,
+        n_shares=shares, length=length, eps=eps, GROUPS=groups, CHANNELS=channels, SLOTS=_slots(shares),
+        ROWS=min(elements // cols, rt.ceil_pow2(channels)), COLS=cols, STAGES=tiles.stages,
     )  # fmt: skip
     copy = [i for i, t in enumerate((x, dy, weight, bias)) if t]
     return launch, copy, 2 * n_groups * _slots(shares), (shares * x.shape[0],) * 2
 
 
-@planned
+@rt.planned
 def _plan(inputs: tuple[Any, ...], wanted: tuple[bool, ...], options: Options) -> Any:
-    x, _, *parameters = specs = [t and Spec(*t) for t in inputs]
+    x, _, *parameters = specs = [t and rt.Spec(*t) for t in inputs]
     planner: Any = _plan_groups if options[0] == "group" else _plan_rows
     launch, copy, n_sums, counts = planner(*specs, max(t.dtype.itemsize for t in specs if t), options)
     # A modulation of several rows is left to torch.sum, or the batch's size would be compiled into a kernel.
@@ -138,7 +118,7 @@ def _plan(inputs: tuple[Any, ...], wanted: tuple[bool, ...], options: Options) -
 def _launch(inputs: tuple[Any, ...], stats: Maybe, out: Tensor, gradients: Any, options: Options) -> None:
     """`inputs` is x, dy and the three parameters, and `gradients` the parameters', or None."""
     wanted = tuple(t is not None for t in gradients)
-    first, main, copy, n_sums, counts, totals = _plan(tuple(map(spec, inputs)), wanted, options)
+    first, main, copy, n_sums, counts, totals = _plan(tuple(map(rt.spec, inputs)), wanted, options)
     *read, scale = (t.contiguous() if i in copy else t for i, t in enumerate(inputs))
     dw, db, *d_scale = parts = [
         t if t is None or n == 1 else out.new_empty((n, *t.shape), dtype=torch.float32)
@@ -162,7 +142,7 @@ def _outputs(x: Tensor, weight: Maybe, bias: Maybe, scale: Maybe, *options: Any)
     return empty_like(x), None if kind == "dyt" else x.new_empty(shape, dtype=torch.float32)
 
 
-@opaque(
+@rt.opaque(
     f"norm_variant_forward(Tensor x, Tensor? weight, Tensor? bias, Tensor? scale, {_OPTIONS}) -> (Tensor, Tensor?)",
     _outputs,
 )
@@ -176,7 +156,7 @@ def _gradients(x: Tensor, dy: Tensor, weight: Any, bias: Any, scale: Any, stats:
     return tuple(empty_like(t) if w else None for t, w in zip((x, weight, bias, scale), (True, *wanted), strict=True))
 
 
-@opaque(
+@rt.opaque(
     "norm_variant_backward(Tensor x, Tensor dy, Tensor? weight, Tensor? bias, Tensor? scale, Tensor? stats,"
     f" bool[] wanted, {_OPTIONS}) -> (Tensor, Tensor?, Tensor?, Tensor?)",
     _gradients,
@@ -197,7 +177,7 @@ class _Variant(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
-        first_order_only("norm")
+        rt.first_order_only("norm")
         x, *rest = ctx.saved_tensors
         return *backward_pass(x, dy, *rest, ctx.wanted, *ctx.options), None
 
@@ -206,15 +186,15 @@ def _run(
     kind: str, x: Tensor, weight: Maybe, bias: Maybe, scale: Maybe = None, eps: float = 0.0, offset: float = 0.0,
     rounds: bool = False, groups: int = 1,
 ) -> Tensor:  # fmt: skip
-    check_number("eps", eps, 0)
-    check_number("offset", offset)
+    rt.check_number("eps", eps, 0)
+    rt.check_number("offset", offset)
     if offset and weight is None:
         raise ValueError("offset is added to weight, which is None")
-    way, options = route(x, weight, bias, scale), (kind, float(eps), float(offset), rounds, groups)
-    if way == FORMULA or x.numel() == 0:
+    way, options = rt.route(x, weight, bias, scale), (kind, float(eps), float(offset), rounds, groups)
+    if way == rt.FORMULA or x.numel() == 0:
         return formula(x, weight, bias, scale, options)
-    if way == AUTOGRAD:
-        return apply(_Variant, x, weight, bias, scale, options)
+    if way == rt.AUTOGRAD:
+        return rt.apply(_Variant, x, weight, bias, scale, options)
     return forward_pass(x, weight, bias, scale, *options)[0]
 
 
@@ -254,9 +234,9 @@ def modulated_rms_norm(
     Each row of `scale` and `shift` serves an equal run of x's rows: for an x of (batch, tokens, width), they may be
     (width,), (batch, width) or x's shape. With as many axes as x, they also broadcast as in PyTorch.
     """
-    check_floats(x=x, weight=weight, scale=_required("scale", scale), shift=shift)
-    check_shape(x.shape[-1:], weight=weight)
-    check_choice(("llama", "gemma"), rounding=rounding)
+    rt.check_floats(x=x, weight=weight, scale=_required("scale", scale), shift=shift)
+    rt.check_shape(x.shape[-1:], weight=weight)
+    rt.check_choice(("llama", "gemma"), rounding=rounding)
     scale, shift = _modulation("scale", scale, x), None if shift is None else _modulation("shift", shift, x)
     if shift is not None and shift.numel() != scale.numel():
         raise ValueError(f"shift must have as many rows as scale, not {shift.shape} beside {scale.shape}")
@@ -266,18 +246,18 @@ def modulated_rms_norm(
 def liger_dyt(x: Tensor, alpha: Tensor, gamma: Maybe, beta: Maybe) -> Tensor:
     """Dynamic tanh, `tanh(alpha * x) * gamma + beta`, in x's dtype. `alpha` has one element."""
     alpha = _scalar(_required("alpha", alpha))
-    check_floats(x=x, alpha=alpha, gamma=gamma, beta=beta)
-    check_shape((1,), alpha=alpha)
-    check_shape(x.shape[-1:], gamma=gamma, beta=beta)
+    rt.check_floats(x=x, alpha=alpha, gamma=gamma, beta=beta)
+    rt.check_shape((1,), alpha=alpha)
+    rt.check_shape(x.shape[-1:], gamma=gamma, beta=beta)
     return _run("dyt", x, gamma, beta, alpha)
 
 
 def liger_poly_norm(X: Tensor, W: Tensor, B: Maybe, eps: float = 1e-6, in_place: bool = True) -> Tensor:
     """`W[0] * rms_norm(X³) + W[1] * rms_norm(X²) + W[2] * rms_norm(X) + B`, in X's dtype. `B` has one element."""
     B = _scalar(B)
-    check_floats(X=X, W=_required("W", W), B=B)
-    check_shape((3,), W=W)
-    check_shape((1,), B=B)
+    rt.check_floats(X=X, W=_required("W", W), B=B)
+    rt.check_shape((3,), W=W)
+    rt.check_shape((1,), B=B)
     return _run("poly", X, W, B, eps=eps)
 
 
@@ -286,11 +266,11 @@ def liger_group_norm(
 ) -> Tensor:
     """`F.group_norm` of (batch, channels, ...), contiguous and in X's dtype."""
     parameters = {"affine_scaling_weight": affine_scaling_weight, "affine_shifting_bias": affine_shifting_bias}
-    check_floats(X=X, **parameters)
+    rt.check_floats(X=X, **parameters)
     if X.dim() < 2 or X.shape[1] != num_channels:
         raise ValueError(f"X must be (batch, {num_channels}, ...), not {tuple(X.shape)}")
     check_groups(num_groups, num_channels)
-    check_shape(X.shape[1:2], **parameters)
+    rt.check_shape(X.shape[1:2], **parameters)
     return _run("group", X.contiguous(), affine_scaling_weight, affine_shifting_bias, eps=eps, groups=num_groups)
 
 

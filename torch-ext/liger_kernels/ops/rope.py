@@ -7,23 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    apply,
-    ceil_pow2,
-    check_floats,
-    chip,
-    first_order_only,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-)
+from .. import _runtime as rt
 from ._heads import Options, check, dense, empty, readable, strides_of, without
 from ._rope_kernels import rope_kernel
 
@@ -57,9 +41,9 @@ def formula(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, opti
     return torch.cat((y.to(dtype), x[..., rotary_dim:].to(dtype)), -1)  # the only rounding
 
 
-@planned
-def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[Launch, Sequence[int], Sequence[int]]:
-    inputs = [t and Spec(*t) for t in (q, k, cos, sin)]
+@rt.planned
+def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[rt.Launch, Sequence[int], Sequence[int]]:
+    inputs = [t and rt.Spec(*t) for t in (q, k, cos, sin)]
     q_dtype, k_dtype, transposed, backward = form[:4]
     check(inputs[0], inputs[1], inputs[2], inputs[3], form[4:])
     head_axis, rotary_dim, per_pair, interleaved, reverse, first, second = form[4:]
@@ -69,11 +53,13 @@ def _plan(q: Any, k: Any, cos: Any, sin: Any, form: tuple[Any, ...]) -> tuple[La
 
     batch, steps, size = (1, *without(q.shape, head_axis))[-3:]
     streamed = max(q.dtype.itemsize + q_dtype.itemsize, k.dtype.itemsize + k_dtype.itemsize)
-    tiles = plan_tiles(chip(q.device), Pattern.HEADS, rotary_dim, 2 * streamed, 6 if interleaved or first >= 0 else 4)
-    q_rows, k_rows = (min(tiles.rows, ceil_pow2(x.shape[head_axis])) for x in (q, k))
+    tiles = rt.plan_tiles(
+        rt.chip(q.device), rt.Pattern.HEADS, rotary_dim, 2 * streamed, 6 if interleaved or first >= 0 else 4
+    )
+    q_rows, k_rows = (min(tiles.rows, rt.ceil_pow2(x.shape[head_axis])) for x in (q, k))
     tiles = tiles._replace(warps=max(1, tiles.warps * max(q_rows, k_rows) // tiles.rows))
     half = rotary_dim // 2
-    launch = Launch(
+    launch = rt.Launch(
         rope_kernel, q.device, tiles, tiles.grid(batch * steps), copy,
         n_tokens=batch * steps, n_steps=steps, **arguments,
         Q_HEADS=q.shape[head_axis], K_HEADS=k.shape[head_axis], SIZE=size, HALF=half,
@@ -88,14 +74,14 @@ def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> 
     return tuple(x.new_empty_strided(x.shape, dense(x.shape, form[2]), dtype=form[i]) for i, x in enumerate((q, k)))
 
 
-@opaque(
+@rt.opaque(
     "rope(Tensor q, Tensor k, Tensor cos, Tensor? sin, ScalarType q_dtype, ScalarType k_dtype, bool transposed,"
     " bool backward, int head_axis, SymInt rotary_dim, bool per_pair, bool interleaved, bool reverse, int first,"
     " int second) -> (Tensor, Tensor)",
     _fake,
 )
 def _launch(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, *form: Any) -> Pair:
-    launch, q_strides, k_strides = _plan(spec(q), spec(k), spec(cos), spec(sin), form)
+    launch, q_strides, k_strides = _plan(rt.spec(q), rt.spec(k), rt.spec(cos), rt.spec(sin), form)
     q_out, k_out = empty(q, q_strides, form[0]), empty(k, k_strides, form[1])
     launch(q, k, cos, sin, q_out, k_out)
     return q_out, k_out
@@ -110,7 +96,7 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        first_order_only("rope")
+        rt.first_order_only("rope")
         return *_launch(dq, dk, *ctx.saved_tensors, *ctx.form), None, None, None
 
 
@@ -118,17 +104,17 @@ def rotate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, q_dtype: torch.dtype, k_dtype: torch.dtype, options: Options
 ) -> Pair:
     """What every form of RoPE calls, with nothing left to infer."""
-    way = route(q, k, cos, sin)
-    if way == AUTOGRAD and (cos.requires_grad or (sin is not None and sin.requires_grad)):
-        way = FORMULA  # learned frequencies: the kernel gives no gradient for the table
-    if way == FORMULA or is_compiling() or q.dim() < 3:
+    way = rt.route(q, k, cos, sin)
+    if way == rt.AUTOGRAD and (cos.requires_grad or (sin is not None and sin.requires_grad)):
+        way = rt.FORMULA  # learned frequencies: the kernel gives no gradient for the table
+    if way == rt.FORMULA or is_compiling() or q.dim() < 3:
         check(q, k, cos, sin, options)
-    if way == FORMULA:
+    if way == rt.FORMULA:
         return formula(q, cos, sin, q_dtype, options), formula(k, cos, sin, k_dtype, options)
     strides = q.stride()
     transposed = bool(strides[-3] < strides[-2])
-    if way == AUTOGRAD:
-        return apply(_Rope, q, k, cos, sin, (q_dtype, k_dtype, transposed, False, *options))
+    if way == rt.AUTOGRAD:
+        return rt.apply(_Rope, q, k, cos, sin, (q_dtype, k_dtype, transposed, False, *options))
     return _launch(q, k, cos, sin, q_dtype, k_dtype, transposed, False, *options)
 
 
@@ -212,7 +198,7 @@ def liger_multimodal_rotary_pos_emb(
 
 def _complex(q: Tensor, k: Tensor, frequencies: Tensor, names: tuple[str, str, str]) -> Pair:
     _require_tensors(**dict(zip(names, (q, k, frequencies), strict=True)))
-    check_floats(**{names[0]: q, names[1]: k})
+    rt.check_floats(**{names[0]: q, names[1]: k})
     if q.dim() != 4 or q.shape[-1] % 2:
         raise ValueError(f"{names[0]} must be (batch, tokens, heads, an even size), not {tuple(q.shape)}")
     batch, tokens, _, size = q.shape

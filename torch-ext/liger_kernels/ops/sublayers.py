@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._runtime import AUTOGRAD, FORMULA, add_product, apply, autocast_dtype, first_order_only, route
 from . import glu, norm
-from .norm import Maybe
+from ._tiles import Maybe
 
 #: an RMSNorm's weight and options
 Norm = tuple[Maybe, norm.Options]

@@ -9,22 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import (
-    AUTOGRAD,
-    FORMULA,
-    Launch,
-    Pattern,
-    Spec,
-    apply,
-    chip,
-    first_order_only,
-    opaque,
-    plan_tiles,
-    planned,
-    route,
-    spec,
-)
-from ._tiles import as_matrices, empty_like
+from .. import _runtime as rt
+from ._tiles import Maybe, as_matrices, empty_like
 from ._token_kernels import token_kernel
 
 LOG_PROB = 0  # log p of the label
@@ -38,7 +24,6 @@ COLUMNS = 8
 #: scale, soft cap (0 for none), then whether to find ENTROPY, TOTAL and ARGMAX
 Options = tuple[float, float, bool, bool, bool]
 OPTIONS_SCHEMA = "float scale, float softcap, bool entropy, bool total, bool argmax"
-Maybe = Tensor | None
 
 
 def formula(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Options) -> Tensor:
@@ -59,14 +44,16 @@ def formula(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Option
     return torch.stack(columns, -1).where(live, 0)
 
 
-@planned
-def plan(logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_prob: bool, options: Options) -> Launch:
+@rt.planned
+def plan(
+    logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_prob: bool, options: Options
+) -> rt.Launch:
     """A launch on (logits, class_weight, labels, stats, upstream, out), of which the last four are contiguous.
 
     It fills stats if `find`, and else reads them. With an `out_stride` it writes the logits' gradient for `upstream`
     into out, which may be logits itself. `by_prob` multiplies a token's upstream by its label's probability.
     """
-    logits, class_weight = Spec(*logits), class_weight and Spec(*class_weight)
+    logits, class_weight = rt.Spec(*logits), class_weight and rt.Spec(*class_weight)
     scale, softcap, entropy, total, argmax = options
     (n_rows, width), backward = logits.shape, out_stride is not None
     (stride, _), copy = as_matrices(logits, class_weight)
@@ -74,8 +61,8 @@ def plan(logits: Any, class_weight: Any, out_stride: int | None, find: bool, by_
     capped = 0 if not softcap else 1 if logits.dtype.itemsize == 2 and softcap <= 256 else 2
     streamed = (logits.dtype.itemsize + 4 * bool(class_weight)) * (find + backward) + logits.dtype.itemsize * backward
     live = 4 + 4 * bool(softcap) + 4 * entropy + total + argmax + 3 * find
-    tiles = plan_tiles(chip(logits.device), Pattern.STREAM, width, streamed, live)
-    return Launch(
+    tiles = rt.plan_tiles(rt.chip(logits.device), rt.Pattern.STREAM, width, streamed, live)
+    return rt.Launch(
         token_kernel, logits.device, tiles, tiles.grid(n_rows), copy,
         n_rows=n_rows, stride=stride, out_stride=out_stride or 0, scale=float(scale), softcap=float(softcap),
         WIDTH=width, FIND=find, SCALED=scale != 1, CAPPED=capped, ENTROPY=entropy, TOTAL=total, ARGMAX=argmax,
@@ -87,22 +74,22 @@ def zeros(like: Tensor, *_: Any) -> Tensor:
     return like.new_zeros((like.shape[0], COLUMNS), dtype=torch.float32)
 
 
-@opaque(f"token_stats(Tensor logits, Tensor labels, Tensor? class_weight, {OPTIONS_SCHEMA}) -> Tensor", zeros)
+@rt.opaque(f"token_stats(Tensor logits, Tensor labels, Tensor? class_weight, {OPTIONS_SCHEMA}) -> Tensor", zeros)
 def _forward(logits: Tensor, labels: Tensor, class_weight: Maybe, *options: Any) -> Tensor:
     stats = zeros(logits)
-    launch = plan(spec(logits), spec(class_weight), None, True, False, options)
+    launch = plan(rt.spec(logits), rt.spec(class_weight), None, True, False, options)
     launch(logits, class_weight, labels.contiguous(), stats, None, None)
     return stats
 
 
-@opaque(
+@rt.opaque(
     "token_stats_backward(Tensor logits, Tensor labels, Tensor? class_weight, Tensor stats, Tensor upstream,"
     f" {OPTIONS_SCHEMA}) -> Tensor",
     lambda logits, *_: empty_like(logits),
 )
 def _backward(logits: Tensor, labels: Tensor, weight: Maybe, stats: Tensor, upstream: Tensor, *options: Any) -> Tensor:
     out = empty_like(logits)
-    launch = plan(spec(logits), spec(weight), logits.shape[1], False, False, options)
+    launch = plan(rt.spec(logits), rt.spec(weight), logits.shape[1], False, False, options)
     launch(logits, weight, labels.contiguous(), stats.contiguous(), upstream.contiguous(), out)
     return out
 
@@ -117,16 +104,16 @@ class _TokenStats(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
-        first_order_only("cross entropy")
+        rt.first_order_only("cross entropy")
         logits, labels, class_weight, stats = ctx.saved_tensors
         return _backward(logits, labels, class_weight, stats, upstream, *ctx.options), None, None, None
 
 
 def token_stats(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Options) -> Tensor:
     """(tokens, COLUMNS) from (tokens, vocabulary) logits and int32 labels that are below the vocabulary's size."""
-    way = route(logits, class_weight)
-    if way == FORMULA:
+    way = rt.route(logits, class_weight)
+    if way == rt.FORMULA:
         return formula(logits, labels, class_weight, options)
-    if way == AUTOGRAD:
-        return apply(_TokenStats, logits, labels, class_weight, options)
+    if way == rt.AUTOGRAD:
+        return rt.apply(_TokenStats, logits, labels, class_weight, options)
     return _forward(logits, labels, class_weight, *options)

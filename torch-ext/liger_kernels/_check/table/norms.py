@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...nn.relu_squared import liger_relu_squared
+from ...nn.rows import liger_relu_squared
 from ...ops.norm_variants import formula, liger_dyt, liger_group_norm, liger_poly_norm, modulated_rms_norm
 from ..inputs import Inputs
 from .op import Op

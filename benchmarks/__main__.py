@@ -15,11 +15,11 @@ import torch
 
 from liger_kernels._runtime import default_device
 
-from . import charts, decoding, divergences, losses, norms, ops, policies, report, rows, training
+from . import charts, decoding, divergences, losses, mlps, norms, ops, policies, report, rows, training
 from .case import Settings
 from .timing import free_memory
 
-AREAS = ops, norms, rows, losses, divergences, policies, decoding, training
+AREAS = ops, norms, rows, mlps, losses, divergences, policies, decoding, training
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 

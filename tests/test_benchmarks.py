@@ -20,7 +20,17 @@ def test_the_harness_writes_results_tables_and_charts(tmp_path):
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     rows = json.loads(results.read_text())["results"]
-    assert {row["suite"] for row in rows} >= {"ops", "token", "kernelize", "loss", "decode", "step", "lengths"}
+    assert {row["suite"] for row in rows} >= {
+        "ops",
+        "token",
+        "kernelize",
+        "loss",
+        "post",
+        "mlp",
+        "decode",
+        "step",
+        "lengths",
+    }
     for row in rows:
         assert row["us"]["liger_kernels"] > 0 if row["us"] else "liger_kernels" in row["values"]
         assert f"{row['suite']}: {row['name']}" in run.stderr

@@ -47,6 +47,8 @@ class Case:
 @cache
 def _installed(module: str) -> Any:
     try:
+        if getattr(importlib.import_module(module.partition(".")[0]), "__version__", "").endswith("+compat"):
+            raise ImportError("compat stands in for it, so we would race ourselves")
         return importlib.import_module(module)
     except ImportError as error:
         print(f"  leaving out {module}: {error}", file=sys.stderr)

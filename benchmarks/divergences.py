@@ -9,9 +9,9 @@ from torch import Tensor
 
 from liger_kernels.nn import distillation, divergences
 
-from .case import LIGER, Case, Result, Settings, contenders, peer, training_step
+from .case import LIGER, Case, Result, Settings, contenders, peer
+from .losses import bare_matmuls, head, race_losses
 from .ops import race_training
-from .timing import peak_bytes, race, wall_us
 
 TOKENS, WIDTH, VOCABULARY = 8192, 4096, 128256
 
@@ -49,32 +49,12 @@ def plain(name: str, eager: Any, logs: tuple[bool, bool], s: Settings, **options
     return race_training(s, _modules(s, name, eager, **options), [x.requires_grad_(), y], 3 * x.nbytes)
 
 
-def _head(s: Settings, grad: bool) -> list[Tensor]:
-    x, weight = s.randn(TOKENS, WIDTH, grad=grad), s.randn(VOCABULARY, WIDTH, grad=grad)
-    weight.data *= 0.02
-    return [x, weight]
-
-
-def _race_fused(s: Settings, functions: dict[str, Any], inputs: list[Tensor], teacher: list[Tensor]) -> Result:
-    x, weight = (t.detach() for t in inputs[:2])
-    gradient = x @ weight.T
-
-    def bare_matmuls() -> Any:
-        return x @ weight.T, gradient @ weight, gradient.T @ x, teacher and F.linear(*teacher)
-
-    steps = {name: training_step(function, inputs) for name, function in functions.items()}
-    times = race(steps | {"floor": bare_matmuls}, partial(wall_us, seconds=0.15), s.device, s.rounds)
-    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items() if name in times}
-    floor_us = times.pop("floor", None)
-    return Result(times, floor_us, {name: peak and peak - x.nbytes - weight.nbytes for name, peak in peaks.items()})
-
-
 def fused_kl(s: Settings) -> Result:
     def eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return _kl(F.linear(x, weight).float().log_softmax(-1), target)
 
-    inputs = [*_head(s, True), s.randn(TOKENS, VOCABULARY, grad=False).softmax(-1)]
-    return _race_fused(s, _modules(s, "LigerFusedLinearKLDivLoss", eager), inputs, [])
+    inputs = [*head(s, TOKENS, WIDTH), s.randn(TOKENS, VOCABULARY, grad=False).softmax(-1)]
+    return race_losses(s, _modules(s, "LigerFusedLinearKLDivLoss", eager), inputs, bare_matmuls(inputs[0], inputs[1]))
 
 
 def with_teacher(name: str, soft: Any, chunked: bool, s: Settings) -> Result:
@@ -83,9 +63,9 @@ def with_teacher(name: str, soft: Any, chunked: bool, s: Settings) -> Result:
         loss = soft(logits, F.linear(y, y_weight).float())
         return (loss + F.cross_entropy(logits, labels)) / 2 if chunked else loss
 
-    (x, weight), teacher = _head(s, True), _head(s, False)
+    (x, weight), teacher = head(s, TOKENS, WIDTH), head(s, TOKENS, WIDTH, grad=False)
     labels = torch.randint(len(weight), (len(x),), device=s.device)
-    return _race_fused(s, _modules(s, name, eager, chunked), [x, weight, *teacher, labels], teacher)
+    return race_losses(s, _modules(s, name, eager, chunked), [x, weight, *teacher, labels], bare_matmuls(x, weight, 2))
 
 
 ROWS, HEAD = f"{TOKENS // 2} x {VOCABULARY}", f"{TOKENS} x {WIDTH} x {VOCABULARY}"

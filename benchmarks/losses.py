@@ -13,14 +13,29 @@ from .case import EAGER, LIGER, OURS, Case, Result, Settings, contenders, peer, 
 from .timing import Step, peak_bytes, race, wall_us
 
 
-def _bare_matmuls(x: Tensor, weight: Tensor) -> Step:
-    x, weight = x.detach(), weight.detach()
+def head(s: Settings, *shape: int, vocabulary: int = 128256, grad: bool = True) -> tuple[Tensor, Tensor]:
+    """Hidden states of that shape, and a weight for them."""
+    x, weight = s.randn(*shape, grad=grad), s.randn(vocabulary, shape[-1], grad=grad)
+    weight.data *= 0.02
+    return x, weight
+
+
+def bare_matmuls(x: Tensor, weight: Tensor, heads: int = 1) -> Step:
+    """The logits of each head, and the two gradients of the first."""
+    x, weight = x.detach().flatten(0, -2), weight.detach()
     gradient = x @ weight.T
+    return lambda: (*(x @ weight.T for _ in range(heads)), gradient @ weight, gradient.T @ x)
 
-    def step() -> Any:
-        return x @ weight.T, gradient @ weight, gradient.T @ x
 
-    return step
+def race_losses(s: Settings, functions: dict[str, Any], inputs: list[Tensor], floor: Step | float | None) -> Result:
+    """`floor` is a step to time beside them, or microseconds."""
+    steps = {name: training_step(function, inputs) for name, function in functions.items()}
+    racers = steps | {"floor": floor} if callable(floor) else steps
+    times = race(racers, partial(wall_us, seconds=0.15), s.device, s.rounds)
+    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items() if name in times}
+    floor_us = times.pop("floor", None) if callable(floor) else floor
+    gradients = sum(t.nbytes for t in inputs if t.requires_grad)
+    return Result(times, floor_us, {name: peak and peak - gradients for name, peak in peaks.items()})
 
 
 def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -28,8 +43,7 @@ def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Settings, alone: bool = False) -> Result:
-    x, weight = s.randn(tokens, width), s.randn(vocabulary, width)
-    weight.data *= 0.02
+    x, weight = head(s, tokens, width, vocabulary=vocabulary)
     target = torch.randint(len(weight), (len(x),), device=s.device)
     target[torch.randperm(len(x), device=s.device)[: int(ignored * len(x))]] = -100
 
@@ -42,17 +56,11 @@ def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Se
             "Cut Cross-Entropy": cut and cut.linear_cross_entropy,
         }
         functions = contenders(s, functions[OURS], _eager, **peers)
-    steps = {name: training_step(function, [x, weight, target]) for name, function in functions.items()}
-    floor = {} if alone else {"floor": _bare_matmuls(x[target >= 0], weight)}
-    times = race(steps | floor, partial(wall_us, seconds=0.15), s.device, s.rounds)
-    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items() if name in times}
-    floor_us = times.pop("floor", None)
-    return Result(times, floor_us, {name: peak and peak - x.nbytes - weight.nbytes for name, peak in peaks.items()})
+    return race_losses(s, functions, [x, weight, target], None if alone else bare_matmuls(x[target >= 0], weight))
 
 
 def weight_gradient_error(tokens: int, width: int, vocabulary: int, s: Settings) -> Result:
-    x, weight = s.randn(tokens, width), s.randn(vocabulary, width)
-    weight.data *= 0.02
+    x, weight = head(s, tokens, width, vocabulary=vocabulary)
     target, double = torch.randint(len(weight), (len(x),), device=s.device), weight.detach().double().requires_grad_()
     for part, labels in zip(x.detach().split(2048), target.split(2048), strict=True):
         (F.cross_entropy(part.double() @ double.T, labels, reduction="sum") / len(x)).backward()

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from liger_kernels.nn import grpo, preference
 
-from .case import LIGER, Case, Result, Settings, contenders, peer, training_step
-from .timing import Step, bytes_per_us, peak_bytes, race, wall_us
+from .case import LIGER, Case, Result, Settings, contenders, peer
+from .losses import bare_matmuls, head, race_losses
+from .timing import bytes_per_us
 
 WIDTH, VOCABULARY = 4096, 128256
 
@@ -46,39 +47,22 @@ def _eager_grpo(logits: Tensor, ids: Tensor, mask: Tensor, advantages: Tensor, r
     return (loss * mask).sum() / mask.sum()
 
 
-def _head(batch: int, length: int, s: Settings, grad: bool = True) -> tuple[Tensor, Tensor]:
-    x, weight = s.randn(batch, length, WIDTH, grad=grad), s.randn(VOCABULARY, WIDTH, grad=grad)
-    weight.data *= 0.02
-    return x, weight
-
-
 def _rollout(batch: int, length: int, vocabulary: int, s: Settings) -> list[Tensor]:
     ids = torch.randint(vocabulary, (batch, length), device=s.device)
     ref, old = 0.1 * torch.randn(2, batch, length, device=s.device) - torch.tensor(vocabulary).log().item()
     return [ids, torch.ones_like(ids), torch.randn(batch, device=s.device), ref, old]
 
 
-def _bare_matmuls(x: Tensor, weight: Tensor, heads: int) -> Step:
-    x, weight = x.detach().flatten(0, -2), weight.detach()
-    gradient = x @ weight.T
-    return lambda: (*(x @ weight.T for _ in range(heads)), gradient @ weight, gradient.T @ x)
-
-
 def _race(s: Settings, through: Callable[..., Any], modules: Any, eager: Any, inputs: Any, floor: Any) -> Result:
     """`through(module, *inputs)` is the loss of our module or of Liger's. `floor` is a step, or microseconds."""
     liger = peer(modules[1], s)
     functions = contenders(s, partial(through, modules[0]), eager, **{LIGER: liger and partial(through, liger)})
-    steps = {name: training_step(function, inputs) for name, function in functions.items()}
-    times = race(
-        steps | ({"floor": floor} if callable(floor) else {}), partial(wall_us, seconds=0.15), s.device, s.rounds
-    )
-    peaks = {name: peak_bytes(step, s.device) for name, step in steps.items() if name in times}
-    floor_us, gradients = times.pop("floor", floor), sum(t.nbytes for t in inputs if t.requires_grad)
-    return Result(times, floor_us, {name: peak and peak - gradients for name, peak in peaks.items()})
+    return race_losses(s, functions, inputs, floor)
 
 
 def fused_preference(name: str, batch: int, length: int, prompt: float, s: Settings) -> Result:
-    (x, weight), reference = _head(batch, length, s), _head(batch, length, s, False) if name in ("dpo", "kto") else ()
+    x, weight = head(s, batch, length, WIDTH)
+    reference = head(s, batch, length, WIDTH, grad=False) if name in ("dpo", "kto") else ()
     target = torch.randint(len(weight), x.shape[:2], device=s.device)
     target[:, : int(prompt * x.shape[1])] = -100
 
@@ -86,15 +70,13 @@ def fused_preference(name: str, batch: int, length: int, prompt: float, s: Setti
         labels = [_liked(x)] if name == "kto" else []
         return getattr(module, f"liger_fused_linear_{name}")(x, weight, target, *labels, None, *reference)[0]
 
-    modules, floor = (
-        (preference, "liger_kernel.chunked_loss.functional"),
-        _bare_matmuls(x[target >= 0], weight, 1 + bool(reference)),
-    )
+    modules = preference, "liger_kernel.chunked_loss.functional"
+    floor = bare_matmuls(x[target >= 0], weight, 1 + bool(reference))
     return _race(s, through, modules, partial(_eager_preference, name), [x, weight, target, *reference], floor)
 
 
 def fused_grpo(batch: int, length: int, s: Settings) -> Result:
-    x, weight = _head(batch, length, s)
+    x, weight = head(s, batch, length, WIDTH)
 
     def through(module: Any, *inputs: Tensor) -> Tensor:
         return module.liger_fused_linear_grpo(*inputs[:5], None, *inputs[5:])[0]
@@ -103,7 +85,7 @@ def fused_grpo(batch: int, length: int, s: Settings) -> Result:
         return _eager_grpo(x @ weight.T, *rollout)
 
     inputs = [x, weight, *_rollout(len(x), x.shape[1], len(weight), s)]
-    return _race(s, through, (grpo, "liger_kernel.chunked_loss.functional"), eager, inputs, _bare_matmuls(x, weight, 1))
+    return _race(s, through, (grpo, "liger_kernel.chunked_loss.functional"), eager, inputs, bare_matmuls(x, weight))
 
 
 def grpo_from_logits(batch: int, length: int, s: Settings) -> Result:

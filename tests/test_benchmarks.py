@@ -4,11 +4,14 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import liger_kernels
 from benchmarks.benchmark import LigerKernelsBenchmark
+from benchmarks.case import Settings, peer
 
 ROOT = Path(__file__).parents[1]
 
@@ -47,3 +50,11 @@ def test_the_cases_of_kernels_benchmark(device, launches, name):
     getattr(case, f"benchmark_{name}")()
     assert launches
     assert case.out.allclose(getattr(case, f"verify_{name}")(), atol=1e-4)
+
+
+def test_compat_is_no_peer(monkeypatch):
+    for name, version in ("real_peer", "0.8.7"), ("stand_in", "0.8.7+compat"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__version__=version, __spec__=None))
+    settings = Settings(torch.device("cuda"), 1, False)
+    assert peer("real_peer", settings) is sys.modules["real_peer"]
+    assert peer("stand_in", settings) is None

@@ -9,6 +9,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import liger_kernels as lk
 from liger_kernels import layers
+from liger_kernels._check import table
+from liger_kernels._check.inputs import SMALL
 
 from .oracle import as_tuple, gradients, randn
 from .test_layers import carriers, norm_of, swapped
@@ -73,6 +75,11 @@ LAYERS = {
     "LongTiledMLP": (lambda d: mlp(layers.LigerTiledSwiGLUMLP, d), lambda n, d: [randn(11 * n, 40, device=d)]),
     "QuickGELU": (lambda d: layers.LigerQuickGELU(), tensors(X)),
     "rotary": (lambda d: layers.liger_rotary_pos_emb_layer(), rotary),
+}
+#: The check's rows have one size, so they serve the CUDA graphs alone.
+ROWS = {
+    f"row {op.name}": (op.ours, lambda _, device, op=op: op.inputs(SMALL.on(str(device), torch.float32)))
+    for op in table.OPS
 }
 
 
@@ -141,9 +148,9 @@ def test_a_kernelized_model(device, launches, mode):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*OPS, *LAYERS])
+@pytest.mark.parametrize("name", [*OPS, *LAYERS, *ROWS])
 def test_cuda_graph(device, name):
-    function, make = case(name, device)
+    function, make = ROWS.get(name) or case(name, device)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         inputs = make(6, device)
@@ -152,6 +159,7 @@ def test_cuda_graph(device, name):
         got = results(function, inputs)
     fresh = make(6, device)
     for old, new in zip(inputs, fresh, strict=True):
-        old.detach().copy_(new)
+        if isinstance(old, torch.Tensor):
+            old.detach().copy_(new)
     graph.replay()
     torch.testing.assert_close(got, results(function, fresh))

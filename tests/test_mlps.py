@@ -109,3 +109,27 @@ def test_the_function(multipliers, dtype, device):
     check(nn.LigerMLPFunction.apply, eager, *tensors, *multipliers)
     with pytest.raises(ValueError, match=r"^down_weight"):
         nn.LigerMLPFunction.apply(*tensors[:3], tensors[3].T)
+
+
+@pytest.mark.parametrize("kind", [nn.LigerGEGLUMLP, nn.LigerGEGLUMLPForGemma4, nn.LigerTiledGEGLUMLP])
+def test_a_geglu_obeys_its_config(kind, device):
+    config = LlamaConfig(**SIZES, hidden_act="gelu")
+    compare(kind(config), LlamaMLP(config), 3 * randn(3, 8, device=device))
+    config.hidden_activation = "relu"
+    with pytest.raises(ValueError, match=r"^hidden_act"):
+        kind(config)
+
+
+def test_what_would_silently_go_wrong_is_refused():
+    x, one = torch.ones(4, 8), torch.ones((), requires_grad=True)
+    index, shares = torch.zeros(4, 1, dtype=torch.int64), torch.ones(4, 1)
+    experts = nn.LigerExperts(LlamaConfig(**SIZES, num_experts=2))
+    for name, call in {
+        "gate_multiplier": lambda: nn.LigerMLPFunction.apply(x, x, x, x.T, one),
+        "down_multiplier": lambda: nn.LigerSiLUMulFunction.apply(x, x, 1.0, one),
+        "up_weight": lambda: nn.LigerMLPFunction.apply(x, x, None, x.T),
+        "top_k_index": lambda: experts(x, shares, index),
+        "hidden_states": lambda: experts(x.T, index, shares),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+            call()

@@ -102,7 +102,8 @@ def grpo_terms(
             loss = -a * 4 / t * (t * (w - 1)).sigmoid() * fix
         elif loss_type == "vespo":
             k, rate = (vespo_k_pos, vespo_lambda_pos) if a >= 0 else (vespo_k_neg, vespo_lambda_neg)
-            total = w[m > 0].prod().item() * torch.as_tensor(fix).prod().item()
+            per_token = torch.as_tensor(fix).shape == m.shape
+            total = w[m > 0].prod().item() * float(fix[m > 0].prod() if per_token else fix)
             loss = -a * total**k * math.exp(rate * (1 - total)) * p
         else:
             kept = w.clamp(max=1 + epsilon_high) if a > 0 else w.clamp(min=1 - epsilon_low, max=delta)

@@ -256,3 +256,19 @@ def test_bad_input_is_named(device, name, call):
         NotImplementedError if name == "attention_mask" else (TypeError, ValueError), match=rf"^{name}\b"
     ):
         call(randn(1, 2, 4, 4, device=device), randn(2, 2, 3, 3, device=device))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_left_padding_gives_the_unpadded_result(device, tiling, dtype, sparse):
+    device = "cpu" if dtype == torch.float64 else device
+    scores, weight = (randn(*shape, dtype=dtype, device=device) for shape in ((1, 2, 5, 5), (2, 2, 3, 3)))
+    padded = F.pad(F.pad(scores, (0, 0, 2, 0)), (2, 0), value=-math.inf)
+    got, want = (
+        (y, *torch.autograd.grad(y.square().sum(), (scores, weight)))
+        for y in (
+            multi_token(padded, weight, padding=1, sparse=sparse)[..., 2:, 2:],
+            dense_multi_token(scores, weight, padding=(1, 1), sparse=sparse),
+        )
+    )
+    torch.testing.assert_close(got, want)

@@ -216,3 +216,8 @@ def test_bad_input(device, ours, name, bad):
     arguments[name] = bad.to(device) if isinstance(bad, torch.Tensor) and not bad.is_meta else bad
     with pytest.raises((TypeError, ValueError), match=f"^{name} "):
         ours(**arguments)
+
+
+def test_a_negative_probability_gives_nan_as_in_torch(device, kernels):
+    x = randn(2, 5, device=device).log_softmax(-1)
+    assert lk.liger_kl_div(x, x.detach()).isnan()

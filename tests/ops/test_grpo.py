@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy
 import pytest
 import torch
 
@@ -99,13 +100,13 @@ def test_the_module_with_a_reference_head(device):
     torch.testing.assert_close(lk.LigerFusedLinearGRPOLoss(use_ref_model=False)(*batch, ref), policies.grpo(*batch))
 
 
-@pytest.mark.parametrize("level", ["token", "sequence"])
-def test_what_lies_under_the_mask_is_not_read(device, level):
+@pytest.mark.parametrize("options", [{}, SEQUENCE, {"loss_type": "vespo"}], ids=str)
+def test_what_lies_under_the_mask_is_not_read(device, options):
     x, weight, bias = model(device)
     ids, mask, advantages, ref, old = rollout(logits_of(x, weight, bias))
 
     def run(ids, ref, old, fix):
-        inputs, options = (x, weight, ids, mask, advantages, bias, ref, old), {"importance_sampling_level": level}
+        inputs = x, weight, ids, mask, advantages, bias, ref, old
         return policies.results(lk.liger_fused_linear_grpo, inputs, options | {"vllm_is_ratio": fix})
 
     numbers = ref, old, torch.rand_like(ref)
@@ -171,3 +172,26 @@ def test_bad_input(device):
     for function, arguments in bad:
         with pytest.raises((TypeError, ValueError), match=f"^{next(iter(arguments))} "):
             function(**arguments)
+
+
+def test_a_head_that_is_kept_in_fp32(device):
+    x, weight, bias = model(device)
+    x = x.detach().bfloat16().requires_grad_()
+    batch = *rollout(logits_of(x.float(), weight, bias))[:3], bias
+    ours = lk.liger_fused_linear_grpo(x, weight, *batch, beta=0.0, num_items_in_batch=numpy.int64(7))[0]
+    plain = policies.grpo(x.float(), weight, *batch, beta=0.0, num_items_in_batch=7)[0]
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (x, weight))) for loss in (ours, plain)))
+
+
+def test_under_autocast_an_fp32_head_s_gradient_is_summed_in_fp32(device):
+    x, weight = randn(4, 32, 16, device=device), randn(64, 16, device=device)
+    ids = torch.randint(64, (4, 32), device=device)
+    batch = ids, torch.ones_like(ids), torch.randn(4, device=device)
+
+    def gradient(max_bytes):
+        with torch.autocast(device.type, torch.float16):
+            loss = lk.liger_fused_linear_grpo(x, weight, *batch, beta=0.0, max_bytes=max_bytes)[0]
+        return torch.autograd.grad(1024 * loss, weight)[0] / 1024
+
+    many, one = gradient(1), gradient(2**20)
+    assert (many - one).norm() < torch.finfo(torch.float16).eps / 2 * one.norm()

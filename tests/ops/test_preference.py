@@ -122,3 +122,12 @@ def test_bad_input(device):
     for function, arguments in bad:
         with pytest.raises((TypeError, ValueError), match=f"^{next(iter(arguments))} "):
             function(**arguments)
+
+
+@pytest.mark.parametrize("kind", ["orpo", "simpo"])
+def test_a_pair_with_an_empty_side_is_not_judged(device, kind):
+    (x, weight, bias), target = model(device), targets(device)
+    target[3] = -100
+    ours = getattr(lk, f"liger_fused_linear_{kind}")(x, weight, target, bias, compute_nll_loss=False)[0]
+    other = paired(kind, x[::2], weight, target[::2], bias, compute_nll_loss=False)[0] / 2
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (x, weight))) for loss in (ours, other)))

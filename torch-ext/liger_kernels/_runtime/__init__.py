@@ -6,7 +6,7 @@ from .language import jit, tl
 from .launch import Launch
 from .matmul import add_product
 from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
-from .specs import Spec, check_choice, check_floats, check_number, check_shape, row_stride, spec
+from .specs import Spec, check_choice, check_count, check_floats, check_number, check_shape, require, row_stride, spec
 
 __all__ = [
     "AUTOGRAD",
@@ -23,6 +23,7 @@ __all__ = [
     "ceil_div",
     "ceil_pow2",
     "check_choice",
+    "check_count",
     "check_floats",
     "check_number",
     "check_shape",
@@ -37,6 +38,7 @@ __all__ = [
     "plan_tiles",
     "planned",
     "read_later",
+    "require",
     "reset",
     "retains_graph",
     "route",

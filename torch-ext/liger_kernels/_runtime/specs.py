@@ -36,6 +36,13 @@ def row_stride(tensor: Spec) -> int | None:
     return axes[-1][1] if axes else shape[-1]
 
 
+def require(**tensors: Any) -> None:
+    """For those arguments that `check_floats` would let be None."""
+    for name, tensor in tensors.items():
+        if tensor is None:
+            raise TypeError(f"{name} must be a tensor, not None")
+
+
 def check_floats(**tensors: Any) -> None:
     """The first is a floating-point tensor with at least one axis; so are the others, on its device, or None."""
     first = next(iter(tensors))
@@ -62,6 +69,12 @@ def check_choice(choices: Collection[Any], **options: Any) -> None:
     for name, value in options.items():
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int) or not least <= value < 2**31:
+        raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
+    return value
 
 
 def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, closed: bool = True) -> None:

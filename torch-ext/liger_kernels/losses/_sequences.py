@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import autocast_dtype
 from ..ops._tiles import Maybe
 from ..ops.linear_stats import Head, linear_stats
 from ..ops.token_stats import LOG_PROB, Options
@@ -16,6 +17,9 @@ Model = tuple[Any, Any, Maybe]
 
 def sequence_head(model: Model, target: Tensor, ignore_index: int, max_bytes: int, /, **names: str) -> Head:
     names, (input, weight, bias) = {"input": "_input", **names}, model
+    if isinstance(input, Tensor) and input.is_floating_point() and getattr(weight, "dtype", None) == torch.float32:
+        if input.dtype != torch.float64 and autocast_dtype(input.device) is None:  # a head that is kept in fp32
+            input = input.float()
     head = renamed(names, checked_head, input, weight, target, bias, None, ignore_index, True, None, max_bytes)
     if input.dim() != 3:
         raise ValueError(f"{names['input']} must have shape (batch, tokens, width), not {tuple(input.shape)}")

@@ -94,8 +94,9 @@ class _Batch:
         elif isinstance(num_items_in_batch, Tensor):
             total = constant("num_items_in_batch", num_items_in_batch, mask, (), (1,))
         else:
-            check_number("num_items_in_batch", num_items_in_batch, 0)
-            total = mask.new_full((), num_items_in_batch)
+            count = num_items_in_batch.item() if hasattr(num_items_in_batch, "item") else num_items_in_batch  # NumPy's
+            check_number("num_items_in_batch", count, 0)
+            total = mask.new_full((), count)
         return mask / (total / ranks).clamp(min=1)
 
     def _vespo_weights(self, log_ratio: Tensor) -> Tensor:
@@ -103,7 +104,8 @@ class _Batch:
         r, floor, positive = self.recipe, math.log(1e-8), self.advantages >= 0
         log_w = (log_ratio.detach().clamp(-20, 20) * self.mask).sum(1, keepdim=True)
         if self.correction is not None:
-            log_w = log_w + self.correction.log().clamp(floor, 20).sum(1, keepdim=True)
+            ratios = self.correction if self.correction.shape[1] == 1 else self.correction.where(self.live, 1)
+            log_w = log_w + ratios.log().clamp(floor, 20).sum(1, keepdim=True)
         log_w = log_w.clamp(floor, 20)
         rate = _either(positive, r.vespo_lambda_pos, r.vespo_lambda_neg, log_w).clamp(min=1e-4)
         return (_either(positive, r.vespo_k_pos, r.vespo_k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
@@ -186,7 +188,9 @@ def liger_fused_linear_grpo(
     )  # fmt: skip
     recipe.check(fused=True)
     ids, mask = _masked("_input", _input, "selected_token_ids", selected_token_ids, "attention_mask", attention_mask, 0)
-    head = sequence_head((_input, weight, bias), ids, _MASKED, max_bytes, target="selected_token_ids")
+    head = sequence_head(
+        (_input, weight, bias), ids, _MASKED, max_bytes, target="selected_token_ids", ignore_index="masked"
+    )
     options, shape, old, ref = _scaled(temperature), tuple(ids.shape), old_per_token_logps, None
     if old is not None:
         old = constant("old_per_token_logps", old, _input, shape)
@@ -206,10 +210,17 @@ def liger_fused_linear_grpo(
 def _log_probs(logits: Tensor, name: str, ids: Tensor, temperature: float) -> Tensor:
     """The last position gets a masked label, since cutting it off would copy the logits and their gradient."""
     ids, (batch, length, vocabulary) = F.pad(ids, (0, 1), value=_MASKED), logits.shape
-    labels, _ = renamed({"input": "logits", "target": name}, checked_labels, ids, logits, vocabulary, _MASKED, False)
-    return token_stats(logits.flatten(0, 1), labels, None, _scaled(temperature))[:, LOG_PROB].view(batch, length)[
-        :, :-1
-    ]
+    labels, _ = renamed(
+        {"input": "logits", "target": name, "ignore_index": "masked"},
+        checked_labels,
+        ids,
+        logits,
+        vocabulary,
+        _MASKED,
+        False,
+    )
+    stats = token_stats(logits.flatten(0, 1), labels, None, _scaled(temperature))
+    return stats[:, LOG_PROB].view(batch, length)[:, :-1]
 
 
 def fused_selective_log_softmax(

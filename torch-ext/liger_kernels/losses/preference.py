@@ -98,11 +98,13 @@ def _paired(
             rows.append(taught.where(clash, -1))
         head = sequence_head((input, weight, bias), torch.cat(rows), -1, max_bytes)
     counted, logits = taught >= 0, logits.view(2, pairs).sum(1) / max(1, pairs * length * weight.shape[0])
+    # A side with no label has no mean. Without a reference, the 0 that stands for it would pass for certainty.
+    judged = (labels >= 0).any(1).view(2, pairs).all(0) | (not average or reference is not None)
 
     def objective(log_probs: Tensor) -> Result:
         rows = log_probs.view(members * pairs, length)
         chosen, rejected = ((rows[:batch] - base) * shares).sum(1).view(2, pairs)
-        loss, *more = (values.sum() / max(1, pairs) for values in formula(chosen, rejected))
+        loss, *more = (values.where(judged, 0).sum() / max(1, pairs) for values in formula(chosen, rejected))
         nll = torch.zeros_like(loss)
         if with_nll:
             own = rows[:pairs] if clash is None else rows[batch:].where(clash, rows[:pairs])

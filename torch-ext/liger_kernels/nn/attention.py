@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._runtime import autocast_dtype, check_floats, check_number, check_shape
+from .._runtime import autocast_dtype, check_count, check_floats, check_number, check_shape, require
 from ..ops.neighborhood import attend
 from ..ops.softmax import probabilities
 
@@ -19,15 +19,9 @@ __all__ = [
 Size = int | tuple[int, int]
 
 
-def _count(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, int) or not least <= value < 2**31:
-        raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
-    return value
-
-
 def _pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
     down, across = value if isinstance(value, (tuple, list)) and len(value) == 2 else (value, value)
-    return _count(name, down, least), _count(name, across, least)
+    return check_count(name, down, least), check_count(name, across, least)
 
 
 def liger_multi_token_attention(
@@ -42,7 +36,7 @@ def liger_multi_token_attention(
     stride, padding, dilation = _pair("stride", stride), _pair("padding", padding, 0), _pair("dilation", dilation)
     if scores.dim() != 4 or scores.shape[2] != scores.shape[3]:
         raise ValueError(f"scores must have shape (batch, heads, tokens, tokens), not {tuple(scores.shape)}")
-    share = scores.shape[1] / _count("groups", groups)
+    share = scores.shape[1] / check_count("groups", groups)
     if weight is None or weight.dim() != 4 or 0 in weight.shape or len(weight) % groups or weight.shape[1] != share:
         raise ValueError(
             f"weight must have shape (a multiple of {groups}, {scores.shape[1]} / {groups}, queries, keys)"
@@ -68,13 +62,12 @@ def liger_fused_neighborhood_attention(
     check_floats(query=query, key=key, value=value)
     if query.dim() != 4:
         raise ValueError(f"query must have shape (batch, heads, tokens, size), not {tuple(query.shape)}")
-    if key is None or value is None:
-        raise TypeError(f"{'key' if key is None else 'value'} must be a tensor, not None")
+    require(key=key, value=value)
     check_shape(query.shape, key=key, value=value)
     scale = max(query.shape[3], 1) ** -0.5 if scale is None else scale
     check_number("scale", scale)
-    taps = _count("kernel_size", kernel_size) // 2 * 2 + 1
-    return attend(query, key, value, taps, _count("dilation", dilation), float(scale))
+    taps = check_count("kernel_size", kernel_size) // 2 * 2 + 1
+    return attend(query, key, value, taps, check_count("dilation", dilation), float(scale))
 
 
 class LigerMultiTokenAttention(nn.Module):
@@ -83,7 +76,7 @@ class LigerMultiTokenAttention(nn.Module):
         dilation: Size = 1, groups: int = 1, bias: bool = True, sparse: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
-        if in_channels % _count("groups", groups) or out_channels % groups:
+        if in_channels % check_count("groups", groups) or out_channels % groups:
             raise ValueError(f"groups must divide both {in_channels} and {out_channels} channels, not be {groups}")
         self.in_channels, self.out_channels, self.groups, self.sparse = in_channels, out_channels, groups, sparse
         self.kernel_size, self.stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
@@ -110,12 +103,12 @@ class LigerFusedNeighborhoodAttention(nn.Module):
         dropout: float = 0.0, scale: float | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        if _count("hidden_size", hidden_size) % _count("num_heads", num_heads):
+        if check_count("hidden_size", hidden_size) % check_count("num_heads", num_heads):
             raise ValueError(f"hidden_size must be a multiple of the {num_heads} heads, not {hidden_size}")
-        if _count("kernel_size", kernel_size) % 2 == 0:
+        if check_count("kernel_size", kernel_size) % 2 == 0:
             raise ValueError(f"kernel_size must be odd, not {kernel_size}")
         self.hidden_size, self.num_heads, self.head_dim = hidden_size, num_heads, hidden_size // num_heads
-        self.kernel_size, self.dilation = kernel_size, _count("dilation", dilation)
+        self.kernel_size, self.dilation = kernel_size, check_count("dilation", dilation)
         self.scale, self.dropout_p = self.head_dim**-0.5 if scale is None else scale, dropout
         projections = (nn.Linear(hidden_size, hidden_size, bias) for _ in range(4))
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = projections

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._runtime import check_choice
+from .._runtime import check_choice, require
 from ..ops.glu import geglu, swiglu
 from ..ops.norm import add_rms_norm, layer_norm, rms_norm
 
@@ -52,8 +52,7 @@ def liger_layer_norm(X: Tensor, W: Tensor | None, B: Tensor | None, eps: float) 
 
 
 def _gated(function: Any, a: Tensor, b: Tensor) -> Tensor:
-    if b is None:  # the op would take `a` for both halves
-        raise TypeError("b must be a tensor, not None")
+    require(b=b)  # or the op would take `a` for both halves
     y = function(a, b)
     return y if y.dtype == a.dtype else y.to(a.dtype)
 

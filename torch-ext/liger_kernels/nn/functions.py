@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import check_number
 from ..losses.cross_entropy import liger_cross_entropy, liger_fused_linear_cross_entropy
 from ..losses.log_probs import linear_log_probs
 from ..ops.glu import swiglu
@@ -75,6 +76,8 @@ class LigerGELUMulFunction:
 class LigerSiLUMulFunction:
     @staticmethod
     def apply(a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
+        check_number("gate_multiplier", gate_multiplier)
+        check_number("down_multiplier", down_multiplier)
         y = liger_swiglu(a if gate_multiplier == 1 else a * gate_multiplier, b)
         return y if down_multiplier == 1 else y * down_multiplier
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._hooks import parameters_of
-from .._runtime import check_choice, check_floats, check_shape
+from .._runtime import check_choice, check_floats, check_number, check_shape, require
 from ..ops.glu import geglu, swiglu
 from ..ops.sublayers import gated_mlp
 
@@ -89,6 +89,9 @@ class LigerMLPFunction:
         down_multiplier: float = 1.0,
     ) -> Tensor:  # fmt: skip
         """A SwiGLU MLP without biases."""
+        require(gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
+        check_number("gate_multiplier", gate_multiplier)
+        check_number("down_multiplier", down_multiplier)
         check_floats(input=input, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
         check_shape((len(gate_weight), input.shape[-1]), gate_weight=gate_weight, up_weight=up_weight)
         check_shape((len(down_weight), len(gate_weight)), down_weight=down_weight)
@@ -109,13 +112,16 @@ class LigerMLP(LigerSwiGLUMLP):
 
 
 class LigerGEGLUMLP(_MLP):
-    """`down_proj(gelu(gate_proj(x), approximate="tanh") * up_proj(x))`."""
+    """`down_proj(gelu(gate_proj(x)) * up_proj(x))`, in GELU's tanh form unless the config names the exact one."""
 
-    def __init__(self, config: Any) -> None:
-        super().__init__(config, None)
+    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+        name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None) or "gelu_new"
+        check_choice(("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), hidden_act=name)
+        super().__init__(config, intermediate_size)
+        self.approximate = "none" if name == "gelu" else "tanh"
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(geglu(self.gate_proj(x), self.up_proj(x), approximate=self.approximate))
 
 
 class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
@@ -124,7 +130,7 @@ class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
     def __init__(self, config: Any, layer_idx: int | None = None) -> None:
         shared = getattr(config, "num_kv_shared_layers", 0) if getattr(config, "use_double_wide_mlp", False) else 0
         wide = layer_idx is not None and shared > 0 and layer_idx >= config.num_hidden_layers - shared
-        _MLP.__init__(self, config, config.intermediate_size * (2 if wide else 1))
+        super().__init__(config, config.intermediate_size * (2 if wide else 1))
 
 
 class LigerPhi3SwiGLUMLP(nn.Module):
@@ -169,6 +175,9 @@ class LigerExperts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(self.num_experts, self.hidden_dim, self.intermediate_dim))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        check_shape((*hidden_states.shape[:-1], self.hidden_dim), hidden_states=hidden_states)
+        if top_k_index.is_floating_point():
+            raise TypeError(f"top_k_index must be a tensor of integers, not {top_k_index.dtype}")
         x, k = hidden_states.reshape(-1, self.hidden_dim), top_k_index.shape[-1]
         if top_k_index.numel() != len(x) * k or top_k_weights.shape != top_k_index.shape:
             raise ValueError(f"top_k_index and top_k_weights must both have a row for each of {len(x)} tokens")

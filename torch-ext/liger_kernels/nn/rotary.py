@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._runtime import check_choice, check_floats, check_shape
+from .._runtime import check_choice, check_floats, check_shape, require
 from ..ops.rope import (
     liger_llama4_text_rotary_pos_emb,
     liger_llama4_vision_rotary_pos_emb,
@@ -72,6 +72,7 @@ class LigerStridedRopeFunction:
         The tables are (tokens, width), with a value for each pair of channels first.
         """
         check_choice((0, 1), seq_dim=seq_dim)
+        require(k=k, cos=cos, sin=sin)
         check_floats(q=q, k=k, cos=cos, sin=sin)
         if q.dim() != 4:
             raise ValueError(f"q must have 4 axes, not shape {tuple(q.shape)}")

@@ -72,13 +72,15 @@ class LigerReLUSquared(nn.Module):
         return liger_relu_squared(x)
 
 
-class LigerEmbedding(nn.Embedding):
+class LigerEmbedding(nn.Module):
     """As in `nn.Embedding`, the row at `padding_idx` starts at 0 and gets no gradient."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
+        super().__init__()
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx must be one of the {num_embeddings} rows, not {padding_idx}")
-        super().__init__(num_embeddings, embedding_dim, padding_idx)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+        self.weight = nn.Embedding(num_embeddings, embedding_dim, padding_idx).weight
 
     def forward(self, indices: Tensor) -> Tensor:
         return _embed(self.weight, indices, self.padding_idx)

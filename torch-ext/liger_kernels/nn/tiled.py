@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._runtime import ceil_div, check_choice, check_floats
+from .._runtime import ceil_div, check_count, check_floats
 from .mlps import LigerGEGLUMLP, LigerSwiGLUMLP
 
 __all__ = ["LigerTiledGEGLUMLP", "LigerTiledMLPFunction", "LigerTiledSwiGLUMLP", "apply_tiled_mlp"]
@@ -19,11 +19,9 @@ def _shards(x: Tensor, num_shards: int | None) -> int:
     check_floats(x=x)
     if x.dim() < 2:
         raise ValueError(f"x must have shape (..., tokens, width), not {tuple(x.shape)}")
-    if num_shards is None:
-        return max(1, ceil_div(x.shape[-2], x.shape[-1]))
-    if not isinstance(num_shards, int) or num_shards < 1:
-        raise ValueError(f"num_shards must be a positive int or None, not {num_shards!r}")
-    return num_shards
+    return (
+        max(1, ceil_div(x.shape[-2], x.shape[-1] or 1)) if num_shards is None else check_count("num_shards", num_shards)
+    )
 
 
 def apply_tiled_mlp(
@@ -67,7 +65,6 @@ class LigerTiledGEGLUMLP(LigerGEGLUMLP):
     """`LigerGEGLUMLP` through `apply_tiled_mlp`."""
 
     def __init__(self, config: Any, num_shards: int | None = None) -> None:
-        check_choice(("gelu", "gelu_new", "gelu_pytorch_tanh"), hidden_act=getattr(config, "hidden_act", "gelu"))
         super().__init__(config)
         self.num_shards = num_shards
 

@@ -46,7 +46,8 @@ def _terms(
         shortfall = _expm1(-tl.abs(gap))  # the lesser probability over the greater, minus 1
         excess = tl.where(gap > 0.0, -q, p) * shortfall  # q - p
         if KIND == "kl":
-            terms, slopes = _times(p, tl.log(tl.maximum(p, eps)) - x), q - p if LOGITS else -p
+            log_p = tl.log(tl.where(p < 0.0, p, tl.maximum(p, eps)))  # NaN for what is no probability
+            terms, slopes = _times(p, log_p - x), q - p if LOGITS else -p
         elif KIND == "forward":
             terms, slopes = _times(p, -gap), excess if LOGITS else -p
             if LOGITS:

@@ -20,9 +20,11 @@ def _tanh(u):
 def _rms(terms, DY, STATS, SUMS, OUT, rows, live, across, eps, WIDTH: tl.constexpr, SLOTS: tl.constexpr):
     """Each row's 1 / rms(u) and the mean of its terms, which are u * u in the forward and u * du in the backward."""
     if SUMS is not None and OUT is not None:
-        slots = tl.arange(0, SLOTS)[None, :]
-        terms = load(SUMS + rows * SLOTS + slots, live & (slots < tl.cdiv(WIDTH, terms.shape[1])))
-    total = tl.sum(terms, 1, keep_dims=True)
+        total = load(SUMS + rows * SLOTS, live)
+        for slot in tl.static_range(1, (WIDTH + terms.shape[1] - 1) // terms.shape[1]):
+            total += load(SUMS + rows * SLOTS + slot, live)
+    else:
+        total = tl.sum(terms, 1, keep_dims=True)
     rstd = tl.rsqrt(total / WIDTH + eps) if DY is None else load(STATS + rows, live)
     if OUT is None:
         tl.store(SUMS + rows * SLOTS + across, total, mask=live)

@@ -39,7 +39,7 @@ def _terms(x: Tensor, y: Tensor, kind: str, beta: float, eps: float) -> Tensor:
     if kind == "tvd":
         return 0.5 * (x - y).abs()
     if kind == "kl":
-        return times(y, y.clamp(min=eps).log() - x)
+        return times(y, y.where(y < 0, y.clamp(min=eps)).log() - x)
     if kind == "jsd":
         x, y = x.clamp(min=-1e4), y.clamp(min=-1e4)
         top = torch.maximum(x, y).detach()
@@ -95,10 +95,12 @@ def _plan(x: Any, y: Any, upstream: Any, out: Any, heads: bool, options: Options
     )  # fmt: skip
 
 
-def _chunks(totals: Tensor, *arguments: Any) -> list[Maybe]:
+def _chunks(
+    totals: Tensor, hidden: Tensor, weight: Tensor, bias: Maybe, y: Tensor, y_weight: Maybe, y_bias: Maybe,
+    labels: Tensor, kept: Maybe, upstream: Maybe, wanted: Any, accum_dtype: Any, max_bytes: int, *options: Any,
+) -> list[Maybe]:  # fmt: skip
     """Fills `totals` with each kept token's losses, and returns the gradients."""
-    hidden, weight, bias, y, y_weight, y_bias, labels, kept, upstream, wanted, accum_dtype, max_bytes = arguments[:12]
-    kind, _, _, scale, hard = options = arguments[12:]
+    kind, _, _, scale, hard = options
     n_tokens, classes, width = totals.shape[1], len(weight), len(weight if y_weight is None else y_weight)
     token_bytes = bytes_a_token(hidden, width, kept is not None or hidden.stride(1) != 1)
     token_bytes += bytes_a_token(y, 0 if y_weight is None else width, kept is not None or y.stride(1) != 1)

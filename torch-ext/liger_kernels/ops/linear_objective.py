@@ -73,7 +73,7 @@ def _upstream(slopes: Tensor) -> Tensor:
 def _differentiated(head: Head, objective: Objective, groups: Groups, max_bytes: int, options: Options) -> Any:
     """The statistics, and the objective's gradients for hidden, weight and bias."""
     wanted = wanted_of(head.hidden, head.weight, head.bias)
-    rest = wanted, False, None, max_bytes, *options
+    rest: Any = wanted, False, None, max_bytes, *options
     if is_compiling():  # a custom op cannot call the formula, so all the logits are computed twice
         log_probs = linear_stats(head, None, max_bytes, options)[:, LOG_PROB]
         return run(*head, _upstream(_slopes(objective, log_probs)), *rest)
@@ -100,7 +100,7 @@ def linear_objective(
         # fp16 gradients would underflow before a loss scale reached them, so they wait, with a copy of the head.
         if torch.is_grad_enabled() and any(wanted_of(hidden, weight, bias)):
             hidden, weight, bias = with_own_head(hidden, weight, bias)
-        stats = linear_stats(Head(hidden, weight, bias, labels, kept, None), None, max_bytes, options)
+        stats = linear_stats(Head(hidden, weight, bias, labels, kept, None), head.weight.dtype, max_bytes, options)
         loss, metrics = objective(stats[:, LOG_PROB])
         return loss, tuple(metric.detach() for metric in metrics)
     with torch.no_grad():

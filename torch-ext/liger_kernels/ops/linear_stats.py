@@ -53,16 +53,19 @@ def _fake(hidden: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
     return token_stats.zeros(hidden), *fake_gradients((hidden, weight, bias), rest[4])
 
 
-def sweep(*arguments: Any, steps: Sequence[Step] = (), steer: Callable[[Tensor], Tensor] | None = None) -> Any:
+def sweep(
+    hidden: Tensor, weight: Tensor, bias: Maybe, labels: Tensor, kept: Maybe, class_weight: Maybe, upstream: Maybe,
+    wanted: Sequence[bool], by_prob: bool, accum_dtype: torch.dtype | None, max_bytes: int, *options: Any,
+    steps: Sequence[Step] = (), steer: Callable[[Tensor], Tensor] | None = None,
+) -> Any:  # fmt: skip
     """The statistics, and for an `upstream` gradient of theirs, the `wanted` ones of hidden, weight and bias.
 
     Where that gradient depends on the statistics, `steer` gives it from those found so far, and `steps` are the chunks.
     """
-    hidden, weight, bias, labels, kept, class_weight, upstream, wanted, by_prob, accum_dtype, max_bytes = arguments[:11]
     if kept is not None:
         labels, upstream = labels[kept], None if upstream is None else upstream[kept]
     labels, upstream = labels.contiguous(), None if upstream is None else upstream.contiguous()
-    n_tokens, options = len(labels), arguments[11:]
+    n_tokens = len(labels)
     if steps:
         length = max(stop - start for start, stop, _, _ in steps)
     else:

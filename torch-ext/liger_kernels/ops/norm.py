@@ -232,8 +232,7 @@ def add_rms_norm(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(x + residual, ...)` and `x + residual`, in one pass."""
-    if residual is None:
-        raise TypeError("residual must be a tensor, not None")
+    rt.require(residual=residual)
     return norm(x, residual, None, weight, None, (eps, offset, rounding, "silu", False, dtype))
 
 
@@ -249,8 +248,7 @@ def gated_rms_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`rms_norm(x, ...) * activation(gate)`, with any activation of `glu`."""
-    if gate is None:
-        raise TypeError("gate must be a tensor, not None")
+    rt.require(gate=gate)
     return norm(x, None, gate, weight, None, (eps, offset, rounding, activation, False, dtype))
 
 

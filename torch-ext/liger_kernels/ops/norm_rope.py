@@ -140,7 +140,6 @@ def rms_norm_rope(
 
     The arguments are those two functions'. The results keep q's and k's dtypes.
     """
-    if q_weight is None or k_weight is None:
-        raise TypeError(f"{'q' if q_weight is None else 'k'}_weight must be a tensor, not None")
+    rt.require(q_weight=q_weight, k_weight=k_weight)
     cos, sin, options = described(q, k, cos, sin, unsqueeze_dim, rotary_dim, False)
     return norm_and_rotate(q, k, cos, sin, q.dtype, k.dtype, options, q_weight, k_weight, eps, offset)

@@ -198,12 +198,6 @@ def _run(
     return forward_pass(x, weight, bias, scale, *options)[0]
 
 
-def _required(name: str, tensor: Any) -> Any:
-    if tensor is None:
-        raise TypeError(f"{name} must be a tensor, not None")
-    return tensor
-
-
 def _scalar(tensor: Any) -> Any:
     return tensor.reshape(1) if isinstance(tensor, Tensor) and tensor.dim() != 1 and tensor.numel() == 1 else tensor
 
@@ -234,7 +228,8 @@ def modulated_rms_norm(
     Each row of `scale` and `shift` serves an equal run of x's rows: for an x of (batch, tokens, width), they may be
     (width,), (batch, width) or x's shape. With as many axes as x, they also broadcast as in PyTorch.
     """
-    rt.check_floats(x=x, weight=weight, scale=_required("scale", scale), shift=shift)
+    rt.require(scale=scale)
+    rt.check_floats(x=x, weight=weight, scale=scale, shift=shift)
     rt.check_shape(x.shape[-1:], weight=weight)
     rt.check_choice(("llama", "gemma"), rounding=rounding)
     scale, shift = _modulation("scale", scale, x), None if shift is None else _modulation("shift", shift, x)
@@ -245,7 +240,8 @@ def modulated_rms_norm(
 
 def liger_dyt(x: Tensor, alpha: Tensor, gamma: Maybe, beta: Maybe) -> Tensor:
     """Dynamic tanh, `tanh(alpha * x) * gamma + beta`, in x's dtype. `alpha` has one element."""
-    alpha = _scalar(_required("alpha", alpha))
+    rt.require(alpha=alpha)
+    alpha = _scalar(alpha)
     rt.check_floats(x=x, alpha=alpha, gamma=gamma, beta=beta)
     rt.check_shape((1,), alpha=alpha)
     rt.check_shape(x.shape[-1:], gamma=gamma, beta=beta)
@@ -255,7 +251,8 @@ def liger_dyt(x: Tensor, alpha: Tensor, gamma: Maybe, beta: Maybe) -> Tensor:
 def liger_poly_norm(X: Tensor, W: Tensor, B: Maybe, eps: float = 1e-6, in_place: bool = True) -> Tensor:
     """`W[0] * rms_norm(X³) + W[1] * rms_norm(X²) + W[2] * rms_norm(X) + B`, in X's dtype. `B` has one element."""
     B = _scalar(B)
-    rt.check_floats(X=X, W=_required("W", W), B=B)
+    rt.require(W=W)
+    rt.check_floats(X=X, W=W, B=B)
     rt.check_shape((3,), W=W)
     rt.check_shape((1,), B=B)
     return _run("poly", X, W, B, eps=eps)

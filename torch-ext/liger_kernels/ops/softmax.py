@@ -1,7 +1,8 @@
 """Softmax and sparsemax. A row that fits a tile is read once, and a wider one again for each statistic.
 
 With `above` set, the rows are causal: row i of each square matrix sees the columns up to i, and the result has
-`above` rows of zeros on top, as a convolution over the queries wants them.
+`above` rows of zeros on top, as a convolution over the queries wants them. A row that sees only -inf, as padding does,
+then gives zeros.
 """
 
 import math
@@ -20,6 +21,8 @@ def formula(x: Tensor, sparse: bool, above: int | None) -> Tensor:
     z = x.to(torch.promote_types(x.dtype, torch.float32))
     if above is not None:
         z = z.masked_fill(x.new_ones(x.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+        blind = (z == -math.inf).all(-1, keepdim=True)
+        z = z.masked_fill(blind, 0)
     if sparse and x.numel():
         z = z - z.detach().amax(-1, keepdim=True)
         ordered, ranks = z.detach().clamp(min=-2).sort(descending=True).values, z.new_ones(z.shape[-1]).cumsum(0)
@@ -28,7 +31,7 @@ def formula(x: Tensor, sparse: bool, above: int | None) -> Tensor:
         y = (z - level).masked_fill(out, 0).clamp(min=0).to(x.dtype)
     else:
         y = z.softmax(-1).to(x.dtype)
-    return F.pad(y, (0, 0, above, 0)) if above else y
+    return y if above is None else F.pad(y.masked_fill(blind, 0), (0, 0, above, 0))
 
 
 @jit
@@ -80,6 +83,7 @@ def _softmax_forward_kernel(
                 part = _scores(source, start + span, live, end, last, CAUSAL)
                 raised = tl.maximum(top, tl.max(part, 1, keep_dims=True))
                 top, count = raised, count * tl.exp(top - raised) + _total(tl.exp(part - raised))
+        seen = count  # 0 only for a row of -inf
         if SPARSE:  # Michelot's iteration: the threshold, level / count, rises from -1 until the support stays
             count, level = tl.full((ROWS, 1), 2.0**32, tl.float32), tl.full((ROWS, 1), -(2.0**32), tl.float32)
             dropped = tl.full((), 1.0, tl.float32)
@@ -95,7 +99,12 @@ def _softmax_forward_kernel(
         for start in range(0, COLS if WHOLE else width, COLS):
             z = (x if WHOLE else _scores(source, start + span, live, end, last, CAUSAL)) - top
             y = tl.where(z * count <= level, 0.0, z * count - level) if SPARSE else tl.exp(z)
-            store(Y + y_rows * width + start + span, y * (1.0 / count), live & (start + span < width))
+            y *= 1.0 / count
+            store(
+                Y + y_rows * width + start + span,
+                tl.where(seen == 0.0, 0.0, y) if CAUSAL else y,
+                live & (start + span < width),
+            )
 
 
 @jit

@@ -42,14 +42,14 @@ def test_the_report_says_what_was_fused(device, name, layer, attention, nodes):
     swapped = liger_kernels.patch(model).swapped
     assert (swapped.get("model.layers.0"), swapped["model.layers.0.self_attn"]) == (layer, attention)
     for _ in range(2):  # recording outputs leaves hooks behind
-        assert our_nodes(model(**batch(device=device)).loss) == sorted([*nodes.split(), "Norm", "Total"])
+        assert our_nodes(model(**batch(device=device)).loss) == sorted([*nodes.split(), "Norm", "Formed"])
         model(**batch(device=device), output_hidden_states=True)
 
 
 def test_the_switch_keeps_every_module_apart(device):
     (plain, ours), inputs = pair("qwen3", device), batch(device=device)
     assert liger_kernels.patch(ours, fuse_layers=False).left == {"model.layers.0": "fuse_layers is off"}
-    assert our_nodes(ours(**inputs).loss) == ["GLU", *["Norm"] * 5, "Rope", "Total"]
+    assert our_nodes(ours(**inputs).loss) == ["Formed", "GLU", *["Norm"] * 5, "Rope"]
     assert_same_step(ours, plain, inputs)
 
 

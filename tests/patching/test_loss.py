@@ -247,8 +247,8 @@ def test_the_stand_in_is_right_for_any_use(device, use):
 def test_labels_are_counted_before_the_layers_run(device, monkeypatch, ignored, skips):
     """So that the loss makes the host wait only where that saves work, or names a bad label."""
     (plain, ours), ids, calls = pair("llama", device), torch.randint(3, 60, (1, 9), device=device), []
-    checked = _inputs.checked_labels
-    monkeypatch.setattr(_inputs, "checked_labels", lambda *a: calls.append(a[-1]) or checked(*a))
+    checked = _inputs._labels
+    monkeypatch.setattr(_inputs, "_labels", lambda *a: calls.append(a[-1]) or checked(*a))
     labels = ids.masked_fill(torch.arange(9, device=device) < ignored, -100)
     assert_same_step(ours, plain, {"input_ids": ids, "labels": labels})
     assert calls == [skips]

@@ -334,6 +334,15 @@ def test_causal_lm_loss(count, shifted, device):
     reported = ours(hidden, weight, labels, return_token_accuracy=True)
     torch.testing.assert_close(reported.loss, loss)
     assert 0 <= reported.token_accuracy <= 1
+    torch.testing.assert_close(ours(hidden.flatten(0, 1), weight, labels), loss)
+
+
+def test_the_causal_loss_of_a_batch_without_items_is_zero(device):
+    hidden, weight = (torch.ones(n, 8, device=device, requires_grad=True) for n in (6, 5))
+    labels, items = torch.full((2, 3), -100, device=device), torch.tensor(0, device=device)
+    loss = nn.LigerForCausalLMLoss(hidden, weight, labels, 8, items)
+    assert loss == 0
+    assert not any(gradient.any() for gradient in torch.autograd.grad(loss, (hidden, weight)))
 
 
 X, IDS = torch.ones(1, 2, 2, 4), torch.zeros(2, dtype=torch.long)

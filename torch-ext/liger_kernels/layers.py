@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from ._bodies import (
     ACTIVATION_KEYS,
@@ -26,6 +25,7 @@ from .losses.causal_lm import LigerForCausalLMLoss
 from .ops.glu import activated, glu
 from .ops.norm import norm
 from .ops.rope import rope, rotate
+from .ops.shards import in_shards, square_shards
 
 __all__ = [
     "LigerForCausalLMLoss",
@@ -155,18 +155,13 @@ class LigerGEGLUMLP(_Layer):
 
 
 def _tiled_mlp(module: Any, x: Tensor, own: str) -> Tensor:
-    """Pieces of as many tokens as the model is wide, each computed again in the backward instead of being kept."""
     if not isinstance(module, _Layer) and mlp_body(type(module)) is None:  # it may mix the tokens
         return _original(module, x)
     if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
-        return checkpoint(_mlp, module, x, own, use_reentrant=False)
-    tokens = x.shape[-2]
-    if torch.compiler.is_compiling():  # a graph serves every length only with a fixed number of pieces
-        quarter = tokens // 4
-        pieces = x.split([quarter, quarter, quarter, tokens - 3 * quarter], dim=-2)
-    else:
-        pieces = x.chunk(-(-tokens // x.shape[-1]), dim=-2)
-    return torch.cat([checkpoint(_mlp, module, piece, own, use_reentrant=False) for piece in pieces], dim=-2)
+        shards = 1
+    else:  # a graph serves every length only with a fixed number of shards
+        shards = 4 if torch.compiler.is_compiling() else square_shards(x)
+    return in_shards(lambda part: _mlp(module, part, own), x, shards)
 
 
 class LigerTiledSwiGLUMLP(_Layer):

@@ -3,10 +3,9 @@
 import inspect
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import check_shape
+from ..losses import causal_lm
 from ..losses.cross_entropy import CrossEntropyOutput, liger_fused_linear_cross_entropy
 
 __all__ = ["LigerForCausalLMLoss", "unpack_cross_entropy_result"]
@@ -43,27 +42,14 @@ def LigerForCausalLMLoss(
     """
     if hidden_states.shape[-1] != hidden_size:
         raise ValueError(f"hidden_size is {hidden_size}, but hidden_states is {hidden_states.shape[-1]} wide")
-    if shift_labels is None:
-        if labels is None:
-            raise ValueError("labels or shift_labels must be given")
-        if hidden_states.dim() > 2:
-            check_shape(hidden_states.shape[:-1], labels=labels)
-        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    result = liger_fused_linear_cross_entropy(
-        hidden_states.reshape(-1, hidden_size),
-        lm_head_weight,
-        shift_labels.flatten().to(hidden_states.device),
-        ignore_index=ignore_index,
-        reduction="mean" if num_items_in_batch is None else "sum",
-        softcap=final_logit_softcapping,
-        return_token_accuracy=return_token_accuracy,
-        return_predicted_tokens=return_predicted_tokens,
-        **{name: value for name, value in kwargs.items() if name in _OPTIONS},
-    )
-    loss, z_loss, accuracy, predicted = unpack_cross_entropy_result(result)
-    if num_items_in_batch is not None:
-        count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-        loss, z_loss = loss / count, None if z_loss is None else z_loss / count
-    if return_token_accuracy or return_predicted_tokens:
-        return CrossEntropyOutput(loss, z_loss, accuracy, predicted)
-    return loss
+    if shift_labels is None and labels is not None and hidden_states.dim() == 2:  # only the labels have sequences
+        if labels.numel() != len(hidden_states):
+            raise ValueError(f"labels must hold {len(hidden_states)} tokens, not {labels.numel()}")
+        hidden_states = hidden_states.unflatten(0, labels.shape)
+    options = {name: value for name, value in kwargs.items() if name in _OPTIONS}
+    result = causal_lm.LigerForCausalLMLoss(
+        None, labels, None, num_items_in_batch, ignore_index, shift_labels, hidden_states, lm_head_weight,
+        final_logit_softcapping=final_logit_softcapping, return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens, **options,
+    )  # fmt: skip
+    return result if return_token_accuracy or return_predicted_tokens else unpack_cross_entropy_result(result)[0]

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .._runtime import ceil_div, check_count, check_floats
+from .._runtime import check_count, check_floats
+from ..ops.shards import in_shards, square_shards
 from .mlps import LigerGEGLUMLP, LigerSwiGLUMLP
 
 __all__ = ["LigerTiledGEGLUMLP", "LigerTiledMLPFunction", "LigerTiledSwiGLUMLP", "apply_tiled_mlp"]
@@ -19,9 +18,7 @@ def _shards(x: Tensor, num_shards: int | None) -> int:
     check_floats(x=x)
     if x.dim() < 2:
         raise ValueError(f"x must have shape (..., tokens, width), not {tuple(x.shape)}")
-    return (
-        max(1, ceil_div(x.shape[-2], x.shape[-1] or 1)) if num_shards is None else check_count("num_shards", num_shards)
-    )
+    return square_shards(x) if num_shards is None else check_count("num_shards", num_shards)
 
 
 def apply_tiled_mlp(
@@ -32,10 +29,7 @@ def apply_tiled_mlp(
     `fn` runs exactly `num_shards` times, however few the tokens, so that ranks which gather weights inside it stay in
     step. Autograd finds the parameters by itself, so `compute_params` is not read.
     """
-    shards, tokens = _shards(x, num_shards), x.shape[-2]
-    parts = x.split([(tokens + i) // shards for i in range(shards)], -2)
-    results = [checkpoint(fn, mlp_module, part, use_reentrant=False) for part in parts]
-    return results[0] if shards == 1 else torch.cat(results, -2)
+    return in_shards(lambda part: fn(mlp_module, part), x, _shards(x, num_shards))
 
 
 class LigerTiledMLPFunction:

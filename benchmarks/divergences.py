@@ -53,7 +53,7 @@ def fused_kl(s: Settings) -> Result:
     def eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return _kl(F.linear(x, weight).float().log_softmax(-1), target)
 
-    inputs = [*head(s, TOKENS, WIDTH), s.randn(TOKENS, VOCABULARY, grad=False).softmax(-1)]
+    inputs = [*head(s, (TOKENS, WIDTH), VOCABULARY), s.randn(TOKENS, VOCABULARY, grad=False).softmax(-1)]
     return race_losses(s, _modules(s, "LigerFusedLinearKLDivLoss", eager), inputs, bare_matmuls(inputs[0], inputs[1]))
 
 
@@ -63,7 +63,7 @@ def with_teacher(name: str, soft: Any, chunked: bool, s: Settings) -> Result:
         loss = soft(logits, F.linear(y, y_weight).float())
         return (loss + F.cross_entropy(logits, labels)) / 2 if chunked else loss
 
-    (x, weight), teacher = head(s, TOKENS, WIDTH), head(s, TOKENS, WIDTH, grad=False)
+    (x, weight), teacher = head(s, (TOKENS, WIDTH), VOCABULARY), head(s, (TOKENS, WIDTH), VOCABULARY, grad=False)
     labels = torch.randint(len(weight), (len(x),), device=s.device)
     return race_losses(s, _modules(s, name, eager, chunked), [x, weight, *teacher, labels], bare_matmuls(x, weight, 2))
 

@@ -13,7 +13,7 @@ from .case import EAGER, LIGER, OURS, Case, Result, Settings, contenders, peer, 
 from .timing import Step, peak_bytes, race, wall_us
 
 
-def head(s: Settings, *shape: int, vocabulary: int = 128256, grad: bool = True) -> tuple[Tensor, Tensor]:
+def head(s: Settings, shape: tuple[int, ...], vocabulary: int, grad: bool = True) -> tuple[Tensor, Tensor]:
     """Hidden states of that shape, and a weight for them."""
     x, weight = s.randn(*shape, grad=grad), s.randn(vocabulary, shape[-1], grad=grad)
     weight.data *= 0.02
@@ -43,7 +43,7 @@ def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Settings, alone: bool = False) -> Result:
-    x, weight = head(s, tokens, width, vocabulary=vocabulary)
+    x, weight = head(s, (tokens, width), vocabulary)
     target = torch.randint(len(weight), (len(x),), device=s.device)
     target[torch.randperm(len(x), device=s.device)[: int(ignored * len(x))]] = -100
 
@@ -60,7 +60,7 @@ def fused_linear(tokens: int, width: int, vocabulary: int, ignored: float, s: Se
 
 
 def weight_gradient_error(tokens: int, width: int, vocabulary: int, s: Settings) -> Result:
-    x, weight = head(s, tokens, width, vocabulary=vocabulary)
+    x, weight = head(s, (tokens, width), vocabulary)
     target, double = torch.randint(len(weight), (len(x),), device=s.device), weight.detach().double().requires_grad_()
     for part, labels in zip(x.detach().split(2048), target.split(2048), strict=True):
         (F.cross_entropy(part.double() @ double.T, labels, reduction="sum") / len(x)).backward()

@@ -61,8 +61,8 @@ def _race(s: Settings, through: Callable[..., Any], modules: Any, eager: Any, in
 
 
 def fused_preference(name: str, batch: int, length: int, prompt: float, s: Settings) -> Result:
-    x, weight = head(s, batch, length, WIDTH)
-    reference = head(s, batch, length, WIDTH, grad=False) if name in ("dpo", "kto") else ()
+    x, weight = head(s, (batch, length, WIDTH), VOCABULARY)
+    reference = head(s, (batch, length, WIDTH), VOCABULARY, grad=False) if name in ("dpo", "kto") else ()
     target = torch.randint(len(weight), x.shape[:2], device=s.device)
     target[:, : int(prompt * x.shape[1])] = -100
 
@@ -76,7 +76,7 @@ def fused_preference(name: str, batch: int, length: int, prompt: float, s: Setti
 
 
 def fused_grpo(batch: int, length: int, s: Settings) -> Result:
-    x, weight = head(s, batch, length, WIDTH)
+    x, weight = head(s, (batch, length, WIDTH), VOCABULARY)
 
     def through(module: Any, *inputs: Tensor) -> Tensor:
         return module.liger_fused_linear_grpo(*inputs[:5], None, *inputs[5:])[0]

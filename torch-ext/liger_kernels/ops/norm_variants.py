@@ -272,5 +272,5 @@ def liger_group_norm(
 
 
 def check_groups(num_groups: int, channels: int) -> None:
-    if not isinstance(num_groups, int) or num_groups < 1 or channels % num_groups:
+    if channels % rt.check_count("num_groups", num_groups):
         raise ValueError(f"num_groups must be a positive integer that divides {channels} channels, not {num_groups!r}")

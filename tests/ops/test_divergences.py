@@ -184,10 +184,10 @@ def test_meta_tensors_and_second_derivatives(device, ours, eager, logs):
 
 
 def test_compiled_as_one_graph(device, launches):
+    jsd = lk.LigerJSD(0.3)
+
     def loss(x, y, labels):
-        return (
-            3 * lk.LigerJSD(0.3)(x, y, labels) + lk.liger_tvd(x, y, labels, "none").sum() + lk.liger_kl_div(x, y.exp())
-        )
+        return 3 * jsd(x, y, labels) + lk.liger_tvd(x, y, labels, "none").sum() + lk.liger_kl_div(x, y.exp())
 
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     (x, y), labels = pair(device), torch.tensor([1, -100, 2, 1], device=device)

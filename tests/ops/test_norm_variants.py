@@ -350,7 +350,7 @@ def test_functions_take_liger_s_arguments(device, name, function, options):
         ("num_groups", lambda x, v: group_norm(x, 0)),
         ("num_groups", lambda x, v: group_norm(x, 2.0)),
         ("num_groups", lambda x, v: liger.LigerGroupNorm(4, 3)),
-        ("X", lambda x, v: liger.LigerGroupNorm(8, 2)(x)),
+        ("X", lambda x, v: liger.LigerGroupNorm(8, 2).to(x)(x)),
         ("affine_scaling_weight", lambda x, v: group_norm(x, 2, v)),
         ("affine_shifting_bias", lambda x, v: group_norm(x, 2, v[:4], v)),
         ("init_fn", lambda x, v: liger.LigerGroupNorm(4, 2, init_fn="twos")),

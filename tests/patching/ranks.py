@@ -136,6 +136,7 @@ def dtensor_activations(device):
     sharded = distribute_tensor(x.detach(), case.mesh, [Shard(1)]).requires_grad_()
     normed = layer.input_layernorm(sharded)
     assert normed.placements == (Shard(1),)
+    normed = normed.redistribute(placements=[Replicate()])  # torch 2.11's linear layer takes no sharded sequence
     got, want = layer.mlp(normed).full_tensor(), plain.mlp(plain.input_layernorm(x))
     torch.testing.assert_close(got, want)
     got, want = (

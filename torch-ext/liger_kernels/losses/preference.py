@@ -100,16 +100,18 @@ def _paired(
     counted, logits = taught >= 0, logits.view(2, pairs).sum(1) / max(1, pairs * length * weight.shape[0])
     # A side with no label has no mean. Without a reference, the 0 that stands for it would pass for certainty.
     judged = (labels >= 0).any(1).view(2, pairs).all(0) | (not average or reference is not None)
+    shares, base = shares.view(2, pairs, length), 0 if reference is None else base.view(2, pairs, length)
 
     def objective(log_probs: Tensor) -> Result:
-        rows = log_probs.view(members * pairs, length)
-        chosen, rejected = ((rows[:batch] - base) * shares).sum(1).view(2, pairs)
+        # Every part has the same symbolic size: torch 2.11 cannot compile a guard that a GPU's backward thread makes.
+        rows = log_probs.view(members, pairs, length)
+        chosen, rejected = ((rows[:2] - base) * shares).sum(2)
         loss, *more = (values.where(judged, 0).sum() / max(1, pairs) for values in formula(chosen, rejected))
         nll = torch.zeros_like(loss)
         if with_nll:
-            own = rows[:pairs] if clash is None else rows[batch:].where(clash, rows[:pairs])
+            own = rows[0] if clash is None else rows[2].where(clash, rows[0])
             nll = -own.where(counted, 0).sum() / counted.sum().clamp(min=1)
-        sums = (rows[:batch] * shares).sum(1).view(2, pairs)
+        sums = (rows[:2] * shares).sum(2)
         return loss + alpha * nll, (sums[0], sums[1], logits[0], logits[1], nll, beta * chosen, beta * rejected, *more)
 
     return linear_objective(head, objective, (members, pairs, length), max_bytes, _PLAIN)

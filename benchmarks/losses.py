@@ -31,7 +31,7 @@ def race_losses(s: Settings, functions: dict[str, Any], inputs: list[Tensor], fl
     """`floor` is a step to time beside them, or microseconds."""
     steps = {name: training_step(function, inputs) for name, function in functions.items()}
     racers = steps | {"floor": floor} if callable(floor) else steps
-    times = race(racers, partial(wall_us, seconds=0.15), s.device, s.rounds)
+    times = race(racers, partial(wall_us, seconds=0.25), s.device, s.rounds)
     peaks = {name: peak_bytes(step, s.device) for name, step in steps.items() if name in times}
     floor_us = times.pop("floor", None) if callable(floor) else floor
     gradients = sum(t.nbytes for t in inputs if t.requires_grad)

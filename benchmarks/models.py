@@ -13,7 +13,7 @@ import torch
 import liger_kernels
 
 from .case import COMPILED, LIGER, OURS, Settings, peer
-from .timing import free_memory, rotated
+from .timing import free_memory, shuffled
 
 BOTH, HUB = "liger_kernels, compiled", "use_kernels=True"
 PROFILED = "liger_kernels, profiled"  # a process launches more slowly ever after it has run the profiler
@@ -118,7 +118,7 @@ def in_turns(names: Iterable[str], function: Callable[..., Any], model: str, s: 
     """`function(name, model, s)` for each round, one contender at a time."""
     answers: dict[str, list[Any]] = {name: [] for name in names}
     for turn in range(s.rounds):
-        for name in rotated(list(answers), turn):
+        for name in shuffled(list(answers), turn):
             if answer := ask([name], function, model, s):
                 answers[name].append(answer[name])
             else:

@@ -1,6 +1,7 @@
 """Clocks and the memory gauge. Contenders take turns, round after round, and each figure is the median round."""
 
 import gc
+import random
 import statistics
 import sys
 import time
@@ -25,9 +26,9 @@ def free_memory(device: torch.device) -> None:
         getattr(torch, device.type).empty_cache()
 
 
-def rotated(names: list[str], turn: int) -> list[str]:
-    """The order of a round, so that nobody always goes first."""
-    return names[turn % len(names) :] + names[: turn % len(names)]
+def shuffled(names: list[str], turn: int) -> list[str]:
+    """The order of a round. A card at its power limit is faster after a contender that left it cool."""
+    return random.Random(turn).sample(names, len(names))
 
 
 def wall_us(step: Step, device: torch.device, seconds: float = 0.1) -> float:
@@ -75,7 +76,7 @@ def race(steps: Mapping[str, Step], clock: Clock, device: torch.device, rounds: 
             print(f"\n  leaving out {name}: {error!r:.300}", file=sys.stderr)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        for name in rotated(names, turn):
+        for name in shuffled(names, turn):
             times[name].append(clock(steps[name], device))
     return {name: statistics.median(values) for name, values in times.items()}
 

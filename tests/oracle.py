@@ -5,6 +5,7 @@ import contextlib
 import torch
 
 from liger_kernels._runtime import Launch
+from liger_kernels.nn import LigerEmbeddingFunction
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -82,7 +83,8 @@ def check(ours, eager, *inputs, exact=None, kernels=True, precision=None):
         upstream = [torch.randn(y.shape).to(y) for y in got]
         kept = [dy.clone() for dy in upstream]
         got_grads = gradients(got, inputs, upstream)
-    assert bool(forward) == kernels, f"kernels launched: {names}"
+    has_forward_kernel = kernels and ours is not LigerEmbeddingFunction.apply
+    assert bool(forward) == has_forward_kernel, f"kernels launched: {names}"
     if kernels and got_grads and got[0].dim():  # a scalar loss may form its gradients in the forward
         assert len(names) > forward, "the backward launched no kernel"
     for again, first in zip(gradients(got, inputs, upstream), got_grads, strict=True):

@@ -55,8 +55,8 @@ def test_multi_token_lengths(device, tiling, tokens, sparse):
 
 def test_sparse_multi_token_in_column_tiles(device, target):
     target("Ascend910B1", 4096)
-    inputs = randn(1, 1, 67, 67, device=device), randn(1, 1, 1, 1, device=device)
-    compare(multi_token, dense_multi_token, *inputs, sparse=True)
+    inputs = randn(1, 1, 67, 67, device=device), randn(1, 1, 1, 3, device=device)
+    compare(multi_token, dense_multi_token, *inputs, padding=(0, 1), sparse=True)
 
 
 @pytest.mark.parametrize(
@@ -80,19 +80,37 @@ def test_multi_token_options(device, window, options):
     check(ours, partial(dense_multi_token, **options), *inputs)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "window", "options"),
+    [
+        (1, (1, 1), {}),
+        (9, (3, 3), {"sparse": True}),
+        (6, (2, 5), {"padding": (3, 4)}),
+        (13, (3, 2), {"padding": (1, 0), "dilation": (4, 3)}),
+    ],
+)
+def test_multi_token_with_a_window_for_each_head(device, launches, tokens, window, options):
+    inputs = (randn(*shape, device=device) for shape in ((2, 2, tokens, tokens), (2, 1, *window), (2,)))
+    compare(multi_token, dense_multi_token, *inputs, groups=2, **options)
+    assert "_convolution_kernel" in launches
+
+
+@pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_multi_token_strides(device, layout):
-    scores, weight = strided(randn(2, 2, 6, 6, device=device), layout), randn(2, 2, 3, 3, device=device, grad=False)
-    compare(multi_token, dense_multi_token, scores, weight, padding=(1, 1))
+def test_multi_token_strides(device, layout, groups):
+    scores = strided(randn(2, 2, 6, 6, device=device), layout)
+    weight = strided(randn(2, 2 // groups, 3, 3, device=device, grad=False), layout)
+    compare(multi_token, dense_multi_token, scores, weight, padding=(1, 1), groups=groups)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_multi_token_sees_no_future(device, sparse):
-    scores, weight = randn(1, 2, 20, 20, device=device, grad=False), randn(2, 2, 3, 3, device=device)
+@pytest.mark.parametrize(("sparse", "groups"), [(False, 1), (True, 1), (False, 2)])
+def test_multi_token_sees_no_future(device, sparse, groups):
+    scores, weight = randn(1, 2, 20, 20, device=device, grad=False), randn(2, 2 // groups, 3, 3, device=device)
     changed = scores + torch.full_like(scores, math.nan).triu(1)
     changed[:, :, 12:] *= 0.01
     want, got = (
-        multi_token(x.requires_grad_(), weight, padding=1, sparse=sparse)[:, :, :12] for x in (scores, changed)
+        multi_token(x.requires_grad_(), weight, padding=1, groups=groups, sparse=sparse)[:, :, :12]
+        for x in (scores, changed)
     )
     assert torch.equal(got, want)
     (grad,) = torch.autograd.grad(got.sum(), changed)
@@ -101,11 +119,12 @@ def test_multi_token_sees_no_future(device, sparse):
     assert not grad[:, :, 12:].any()
 
 
-def test_multi_token_under_autocast_and_with_no_batch(device):
-    scores, weight = randn(1, 2, 9, 9, dtype=torch.bfloat16, device=device), randn(2, 2, 3, 3, device=device)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_multi_token_under_autocast_and_with_no_batch(device, groups):
+    scores, weight = randn(1, 2, 9, 9, dtype=torch.bfloat16, device=device), randn(2, 2 // groups, 3, 3, device=device)
     ours, eager = (torch.autocast(device.type, torch.bfloat16)(f) for f in (multi_token, dense_multi_token))
-    compare(ours, eager, scores, weight, padding=(1, 1), precision=2**-7)
-    compare(multi_token, dense_multi_token, randn(0, 2, 9, 9, device=device), weight, kernels=False)
+    compare(ours, eager, scores, weight, padding=(1, 1), groups=groups, precision=2**-7)
+    compare(multi_token, dense_multi_token, randn(0, 2, 9, 9, device=device), weight, groups=groups, kernels=False)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])

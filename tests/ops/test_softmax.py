@@ -140,10 +140,19 @@ def test_embedding(device, dtype, index_dtype):
     def exact(weight, indices):
         return F.one_hot(indices.long(), 11).to(weight) @ weight
 
-    check(
-        rows.LigerEmbeddingFunction.apply, lambda w, i: F.embedding(i, w), weight, indices, exact=exact, kernels=False
-    )
+    check(rows.LigerEmbeddingFunction.apply, lambda w, i: F.embedding(i, w), weight, indices, exact=exact)
     assert rows.LigerEmbeddingFunction.apply(weight, indices[:0]).shape == (0, 5, 6)
+
+
+@pytest.mark.parametrize("padding_idx", [None, 3])
+def test_embedding_of_frequent_indices(device, tiling, padding_idx):
+    """Their tokens start and end on, before and after the ends of the runs that are summed ahead."""
+    counts = torch.tensor([32, 0, 31, 98, 1, 30, 64, 5, 40])
+    indices = torch.arange(9).repeat_interleave(counts)[torch.randperm(301)].to(device)
+    table = randn(10, 300, device=device)
+    check(
+        rows.LigerEmbeddingFunction.apply, lambda w, i, padding: F.embedding(i, w, padding), table, indices, padding_idx
+    )
 
 
 @pytest.mark.parametrize("padding_idx", [2, -3])
@@ -178,6 +187,7 @@ def test_a_bad_index_is_an_error(index):
         ("indices", lambda x: rows.LigerEmbeddingFunction.apply(x, x)),
         ("indices", lambda x: rows.LigerEmbeddingFunction.apply(x, x.long().to("meta"))),
         ("padding_idx", lambda x: rows.LigerEmbedding(4, 2, 4)),
+        ("padding_idx", lambda x: rows.LigerEmbeddingFunction.apply(x, x.long() * 0, 2)),
     ],
 )
 def test_bad_input_is_named(device, name, call):

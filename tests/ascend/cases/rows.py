@@ -1,15 +1,24 @@
 """Softmax, its kin and the attention built on them."""
 
-from liger_kernels.nn.attention import liger_fused_neighborhood_attention
+import torch
+
+from liger_kernels.nn.attention import liger_fused_neighborhood_attention, liger_multi_token_attention
 from liger_kernels.nn.rows import liger_softmax, liger_sparsemax
-from liger_kernels.ops.softmax import probabilities
+from liger_kernels.ops.embedding import backward_pass
 
 from .case import Case
 
 
 def causal(new, size, sparse):
-    """The kernels of multi-token attention, without its convolution. A size is (tokens, rows of zeros)."""
-    return probabilities(new(1, size[0], size[0]), sparse, size[1])
+    """A size is the tokens, then the window's height and width."""
+    tokens, *window = size
+    bias = new(1) if sparse else None
+    return liger_multi_token_attention(new(1, 1, tokens, tokens), new(1, 1, *window), bias, padding=1, sparse=sparse)
+
+
+def embedding(new, rows, width):
+    """The forward has no kernel."""
+    return backward_pass(new(70, width, grad=False), new(70, dtype=torch.int64), rows, -1)
 
 
 def neighborhood(new, rows, size):
@@ -18,9 +27,10 @@ def neighborhood(new, rows, size):
     return liger_fused_neighborhood_attention(q, k, v, window, dilation)
 
 
-SQUARES = [(2048, 5), (1, 0), (77, 1), (4100, 2)]
+SQUARES = [(2048, 6, 11), (1, 1, 1), (77, 2, 3), (4100, 3, 3)]
 WINDOWS = [(4, 128, 7, 1), (1, 1, 1, 1), (3, 88, 63, 4), (2, 1000, 3, 2)]  # heads, their size, kernel_size, dilation
 CASES = [
+    Case("embedding", embedding, [4096, 1, 577, 32768]),
     Case("liger_softmax", lambda new, m, n: liger_softmax(new(m, n)), [4096, 1, 577, 32768]),
     Case("liger_sparsemax", lambda new, m, n: liger_sparsemax(new(m, n)), [4096, 1, 577, 32768]),
     Case("multi_token_attention", lambda new, _, size: causal(new, size, False), SQUARES),

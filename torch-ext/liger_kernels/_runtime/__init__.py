@@ -1,6 +1,17 @@
 """Device facts, the tile planner and the launcher: the only place that names a backend."""
 
-from .device import Chip, autocast_dtype, chip, default_device, device_guard, may_wait, planned, read_later, reset
+from .device import (
+    Chip,
+    autocast_dtype,
+    chip,
+    default_device,
+    device_guard,
+    may_wait,
+    planned,
+    positions,
+    read_later,
+    reset,
+)
 from .dispatch import AUTOGRAD, DIRECT, FORMULA, apply, first_order_only, is_checkpointed, opaque, retains_graph, route
 from .language import jit, tl
 from .launch import Launch
@@ -37,6 +48,7 @@ __all__ = [
     "opaque",
     "plan_tiles",
     "planned",
+    "positions",
     "read_later",
     "require",
     "reset",

@@ -139,6 +139,11 @@ def read_later(values: torch.Tensor) -> Callable[[], list[Any]]:
     return read
 
 
+def positions(flags: torch.Tensor, count: int) -> torch.Tensor:
+    """Where the `count` true ones of a row of flags are. `nonzero` would wait for the device to count them again."""
+    return (torch.nonzero_static(flags, size=count) if flags.is_cuda else flags.nonzero())[:, 0]
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast gives a matmul on `device`, or None where it is off."""
     if device.type != "meta" and torch.is_autocast_enabled(device.type):

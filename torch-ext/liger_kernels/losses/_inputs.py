@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait, read_later
+from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, may_wait, positions, read_later
 from ..ops._chunks import MAX_BYTES, Linear
 from ..ops.linear_stats import Head
 
@@ -40,6 +40,11 @@ def check_class_weight(name: str, weight: Any, like: Tensor, vocabulary: int) ->
         raise ValueError(f"{name} gets no gradient, so it must not require one")
 
 
+def check_ignore_index(ignore_index: Any) -> None:
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
+
+
 def _labels(target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_ignored: bool) -> tuple[Tensor, Count]:
     if not isinstance(target, Tensor) or target.dtype not in _LABEL_DTYPES:
         raise TypeError(f"target must be a tensor of integers, not {getattr(target, 'dtype', type(target).__name__)}")
@@ -49,8 +54,7 @@ def _labels(target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_
         raise ValueError(f"target is on {target.device}, but input is on {like.device}")
     if not 0 < vocabulary <= _MAX_VOCABULARY:
         raise ValueError(f"input or weight must give from 1 to {_MAX_VOCABULARY} classes, not {vocabulary}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
+    check_ignore_index(ignore_index)
     target = target.flatten().long()
     live, known = target != ignore_index, (target >= 0) & (target < vocabulary)
     labels, bad = torch.where(live & known, target, -1).int(), live & ~known
@@ -64,7 +68,7 @@ def _labels(target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_
         if n_bad:
             label = target[bad][0].item()
             raise ValueError(f"target holds {label}, which is neither in [0, {vocabulary}) nor ignore_index")
-        return live.nonzero()[:, 0] if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
+        return positions(live, n_live) if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
 
     return labels, count
 

@@ -11,15 +11,14 @@ from torch import Tensor
 from .._runtime import check_choice, check_floats, check_number, check_shape
 from ..ops._chunks import MAX_BYTES
 from ..ops.divergence import Side, divergence
-from ._inputs import check_memory, checked_labels, checked_linear, refuse_sharded, renamed
+from ._inputs import check_ignore_index, check_memory, checked_labels, checked_linear, refuse_sharded, renamed
 
 _REDUCTIONS = ("batchmean", "mean", "sum")
 
 
 def _labels(name: str, labels: Any, like: Tensor, ignore_index: int, skip: bool, classes: int = 0) -> Any:
     """`checked_labels` for an argument of that name. Without `classes`, all that are not ignored become 0."""
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
+    check_ignore_index(ignore_index)
     if labels is None and name == "shift_labels":
         return like.new_zeros(like.shape[:-1], dtype=torch.int32).flatten(), None
     if not classes and isinstance(labels, Tensor):
@@ -27,13 +26,12 @@ def _labels(name: str, labels: Any, like: Tensor, ignore_index: int, skip: bool,
     return renamed({"target": name}, checked_labels, labels, like, classes or 1, ignore_index, skip)
 
 
-def _share(labels: Tensor, like: Tensor, reduction: str = "batchmean", width: int = 1) -> Tensor:
-    """What the reduction multiplies the sum by, with shape (1,)."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    if reduction == "sum":
-        return like.new_ones(1, dtype=dtype)
-    count = (labels >= 0).sum(0, keepdim=True).to(dtype)
-    return (count * width if reduction == "mean" else count).clamp(min=1).reciprocal()
+def _share(labels: Tensor | None, like: Tensor, reduction: str = "batchmean", width: int = 1) -> Tensor:
+    """What the reduction multiplies the sum by, with shape (1,). Without labels, every row of `like` counts."""
+    dtype, width = torch.promote_types(like.dtype, torch.float32), width if reduction == "mean" else 1
+    if reduction == "sum" or labels is None:
+        return like.new_full((1,), 1 if reduction == "sum" else 1 / max(1, like.shape[0] * width), dtype=dtype)
+    return ((labels >= 0).sum(0, keepdim=True).to(dtype) * width).clamp(min=1).reciprocal()
 
 
 def _jsd_kind(name: str, beta: float) -> str:
@@ -52,10 +50,10 @@ def _plain(
     if input.dim() != 2:
         raise ValueError(f"input must have shape (tokens, classes), not {tuple(input.shape)}")
     check_shape(input.shape, target=target)
-    labels, _ = _labels("shift_labels", labels, input, ignore_index, False)
-    share = None if reduction == "none" else _share(labels, input, reduction, input.shape[1])
+    marks, _ = _labels("shift_labels", labels, input, ignore_index, False)
+    share = None if reduction == "none" else _share(None if labels is None else marks, input, reduction, input.shape[1])
     options = kind, float(beta), float(eps), 1.0, False
-    return divergence((input, None, None), (target, None, None), labels, None, share, options)[0]
+    return divergence((input, None, None), (target, None, None), marks, None, share, options)[0]
 
 
 def liger_kl_div(

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._runtime import autocast_dtype, check_count, check_floats, check_number, check_shape, require
+from .._runtime import FORMULA, autocast_dtype, check_count, check_floats, check_number, check_shape, require, route
+from ..ops.convolution import convolve
 from ..ops.neighborhood import attend
 from ..ops.softmax import probabilities
 
@@ -47,6 +48,11 @@ def liger_multi_token_attention(
     above, aside = dilation[0] * (weight.shape[2] - 1), dilation[1] * (weight.shape[3] - 1)
     if scores.shape[2] <= max(above - 2 * padding[0], aside - 2 * padding[1], 0):
         raise ValueError(f"scores has {scores.shape[2]} tokens, too few for one window with padding {padding}")
+    if weight.shape[:2] == (groups, 1) and stride == (1, 1) and route(scores, weight, bias) != FORMULA:
+        dtype, tokens = autocast_dtype(scores.device) or scores.dtype, scores.shape[2]
+        window = -above, -padding[1], *dilation, tokens + 2 * padding[0] - above, tokens + 2 * padding[1] - aside
+        p = probabilities(scores, bool(sparse), 0).to(dtype)
+        return convolve(p, weight.to(dtype), None if bias is None else bias.to(dtype), window)
     p = probabilities(scores, bool(sparse), above)
     if below := 2 * padding[0] - above:
         p = F.pad(p, (0, 0, 0, below))

@@ -1,10 +1,10 @@
 """Softmax, sparsemax, squared ReLU and the embedding, with Liger-Kernel's names. Each result has its input's dtype."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._runtime import check_floats, may_wait
+from ..ops.embedding import embed
 from ..ops.glu import activated
 from ..ops.softmax import probabilities
 
@@ -36,7 +36,6 @@ def liger_relu_squared(x: Tensor) -> Tensor:
 
 
 def _embed(embeddings: Tensor, indices: Tensor, padding_idx: int | None = None) -> Tensor:
-    """PyTorch's own lookup: a copy of rows, which leaves a kernel nothing to fuse."""
     check_floats(embeddings=embeddings)
     if embeddings.dim() != 2:
         raise ValueError(f"embeddings must have two axes, not {embeddings.dim()}")
@@ -50,7 +49,9 @@ def _embed(embeddings: Tensor, indices: Tensor, padding_idx: int | None = None) 
             torch._assert_async(known, "indices must be rows of the embeddings")
         elif not known:
             raise ValueError(f"indices must be in [0, {len(embeddings)})")
-    return F.embedding(indices, embeddings, padding_idx)
+    if padding_idx is not None and not -len(embeddings) <= padding_idx < len(embeddings):
+        raise ValueError(f"padding_idx must be one of the {len(embeddings)} rows, not {padding_idx}")
+    return embed(embeddings, indices, padding_idx)
 
 
 class LigerSoftmax(nn.Module):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...nn.attention import liger_fused_neighborhood_attention, liger_multi_token_attention
-from ...nn.rows import liger_softmax, liger_sparsemax
+from ...nn.rows import LigerEmbeddingFunction, liger_softmax, liger_sparsemax
 from ...ops import neighborhood, softmax
 from ..inputs import Inputs
 from .op import Op
@@ -17,7 +17,13 @@ def _coarse(new: Inputs) -> tuple[Tensor]:
     return ((new.rows(new.hidden).detach() * 32).round().div(32).requires_grad_(),)
 
 
+def _lookup(new: Inputs) -> tuple[Tensor, Tensor]:
+    """Index 0 is frequent, as padding is."""
+    return new(new.vocabulary, new.hidden), new.labels().clamp(min=0)
+
+
 OPS = [
+    Op("LigerEmbeddingFunction", _lookup, LigerEmbeddingFunction.apply, lambda w, ids: F.embedding(ids, w)),
     Op("liger_softmax", lambda new: (new.rows(new.hidden),), liger_softmax, lambda x: x.softmax(-1)),
     Op("liger_sparsemax", _coarse, liger_sparsemax, partial(softmax.formula, sparse=True, above=None)),
     Op(

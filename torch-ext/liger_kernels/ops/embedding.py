@@ -1,0 +1,94 @@
+"""An embedding's gradient without atomics. The tokens are sorted by index, and each row of the table sums its own.
+
+A frequent index would keep one program busy for long, so a first launch sums each run of `_RUN` tokens that share one.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _runtime as rt
+from .._runtime import jit, tl
+from ._tiles import as_matrices, load, store
+
+_RUN = 32
+
+
+@jit
+def _add_tokens(total, DY, ORDER, first, last, stride, inside):
+    for at in range(first, last):
+        total += load(DY + tl.load(ORDER + at) * stride, inside)
+    return total
+
+
+@jit
+def _embedding_kernel(
+    DY, ORDER, KEYS, RUNS, OUT, n_rows, stride, padding, WIDTH: tl.constexpr, RUN: tl.constexpr, COLS: tl.constexpr
+):
+    """KEYS is where each row of OUT starts among the sorted tokens, or without RUNS, their indices."""
+    ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
+    for item in range(tl.program_id(0), n_rows * ACROSS, tl.num_programs(0)):
+        row, cols = item // ACROSS, item % ACROSS * COLS + tl.arange(0, COLS)
+        inside, total = cols < WIDTH, tl.zeros((COLS,), tl.float32)
+        if RUNS is None:
+            first = row * RUN
+            last = tl.where(tl.load(KEYS + first) == tl.load(KEYS + first + RUN - 1), first + RUN, first)
+        else:
+            start = tl.load(KEYS + row)
+            last = tl.where(row == padding, start, tl.load(KEYS + row + 1))
+            aligned = tl.minimum(tl.cdiv(start, RUN) * RUN, last)
+            total = _add_tokens(total, DY + cols, ORDER, start, aligned, stride, inside)
+            for run in range(tl.cdiv(aligned, RUN), last // RUN):
+                total += load(RUNS + tl.cast(run, tl.int64) * WIDTH + cols, inside)
+            first = tl.maximum(last // RUN * RUN, aligned)
+        total = _add_tokens(total, DY + cols, ORDER, first, last, stride, inside)
+        store(OUT + tl.cast(row, tl.int64) * WIDTH + cols, total, inside)
+
+
+@rt.planned
+def _plan(dy: Any, n_rows: int, padding: int) -> list[rt.Launch]:
+    dy = rt.Spec(*dy)
+    (n_tokens, width), ((stride,), copy) = dy.shape, as_matrices(dy)
+    tiles = rt.plan_tiles(rt.chip(dy.device), rt.Pattern.ROWS, min(width, 4096), 12, 3)
+    launch = partial(rt.Launch, stride=stride, padding=padding, WIDTH=width, RUN=_RUN, COLS=tiles.cols)
+    counts, across = (n_tokens // _RUN, n_rows), rt.ceil_div(width, tiles.cols)
+    return [launch(_embedding_kernel, dy.device, tiles, tiles.grid(n * across), copy, n_rows=n) for n in counts]
+
+
+def _table(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
+    return dy.new_empty((n_rows, dy.shape[1]))
+
+
+@rt.opaque("embedding_backward(Tensor dy, Tensor indices, SymInt n_rows, SymInt padding) -> Tensor", _table)
+def backward_pass(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
+    sum_runs, sum_rows = _plan(rt.spec(dy), n_rows, padding)
+    keys, order = indices.int().contiguous().sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(n_rows + 1, dtype=keys.dtype, device=dy.device), out_int32=True)
+    runs = dy.new_empty((len(dy) // _RUN + 1, dy.shape[1]), dtype=torch.float32)
+    sum_runs(dy, order, keys, None, runs)
+    sum_rows(dy, order, starts, runs, table := _table(dy, indices, n_rows, padding))
+    return table
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, indices: Tensor, padding: int) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.options = table.shape[0], padding
+        return F.embedding(indices.flatten(), table)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        rt.first_order_only("the embedding")
+        return backward_pass(dy, ctx.saved_tensors[0].flatten(), *ctx.options), None, None
+
+
+def embed(table: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:
+    """`F.embedding` of arguments that the caller has checked. Its forward, a copy of rows, stays torch's."""
+    if rt.route(table) != rt.AUTOGRAD or type(indices) is not Tensor or not table.numel() * indices.numel():
+        return F.embedding(indices, table, padding_idx)
+    padding = -1 if padding_idx is None else padding_idx % table.shape[0]
+    return rt.apply(_Embedding, table, indices, padding).view(*indices.shape, table.shape[1])

@@ -15,7 +15,7 @@ from .timing import free_memory, kernels_us, wall_us
 
 BATCH, LENGTH, STEPS = 4, 2048, 3
 IMAGE_SIDE = 32  # patches, which makes 448 pixels and 256 tokens
-GRAIN = 2048  # of the search for the longest sequence
+GRAIN = 256  # of the search for the longest sequence
 #: The names of the kernels of matmuls, attention and the optimizer.
 FLOOR = re.compile(r"gemm|nvjet|cutlass|cublas|Cijk|cudnn|flash|fmha|attn|FusedAdam|FusedOptimizer", re.IGNORECASE)
 
@@ -130,12 +130,12 @@ def _longest(name: str, model: str, s: Settings) -> int:
             finally:
                 free_memory(s.device)
 
-        low, high = 0, GRAIN if s.small else 16 * GRAIN
-        fits(GRAIN // 8)  # makes the optimizer's states
+        low, high = 0, LENGTH
+        fits(GRAIN)  # makes the optimizer's states
         while fits(high):
             if s.small:
                 return s.size(high)
-            low, high = high, high + 8 * GRAIN
+            low, high = high, 2 * high
         while high - low > GRAIN:
             middle = (low + high) // 2
             low, high = (middle, high) if fits(middle) else (low, middle)

@@ -61,15 +61,17 @@ def test_loss_and_every_gradient(device, launches, name):
 
 
 @pytest.mark.parametrize("experts", [None, "batched_mm"])
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v2", "qwen3_vl_moe"])
 def test_routed_experts(device, launches, name, experts):
     plain = build(name, device, experts)
     ours = copy.deepcopy(plain)
     report = liger_kernels.patch(ours)
     assert_same_step(ours, plain, batch(name, device))
     own_gate = name == "gpt_oss"
-    assert "model.layers.0.mlp.experts" in (report.left if own_gate else report.swapped)
+    assert any(part.endswith("mlp.experts") for part in (report.left if own_gate else report.swapped))
     assert ("_glu_kernel" in launches) != own_gate
+    assert ("_embedding_kernel" in launches) == ("glu, with routing" in report.swapped.values())
+    assert ("_embedding_kernel" in launches) == (not own_gate and experts is None)
 
 
 def test_relu_squared(device):

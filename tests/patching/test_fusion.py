@@ -149,13 +149,6 @@ def test_a_mode_that_changes_linear_layers(device):
         assert_same_step(ours, plain, batch(device=device))
 
 
-def test_the_experts_gate_can_be_replaced_after_patching(device):
-    plain, ours = pair("qwen3_moe", device, experts="batched_mm")
-    for model in (plain, ours):
-        model.model.layers[0].mlp.experts._apply_gate = lambda both: both.chunk(2, -1)[0].tanh()
-    assert_same_step(ours, plain, batch(device=device))
-
-
 @pytest.mark.parametrize("change", ["eps", "parametrized", "replaced", "frozen"])
 def test_a_part_that_changes_after_patching(device, change):
     plain, ours = pair("qwen3", device)

@@ -4,7 +4,7 @@ import torch
 
 from liger_kernels.nn.attention import liger_fused_neighborhood_attention, liger_multi_token_attention
 from liger_kernels.nn.rows import liger_softmax, liger_sparsemax
-from liger_kernels.ops.embedding import backward_pass
+from liger_kernels.ops.embedding import sum_by_index
 
 from .case import Case
 
@@ -18,7 +18,7 @@ def causal(new, size, sparse):
 
 def embedding(new, rows, width):
     """The forward has no kernel."""
-    return backward_pass(new(70, width, grad=False), new(70, dtype=torch.int64), rows, -1)
+    return sum_by_index(new(70, width, grad=False), new(70, dtype=torch.int64), rows, -1)
 
 
 def neighborhood(new, rows, size):

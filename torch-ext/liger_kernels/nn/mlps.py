@@ -1,5 +1,6 @@
 """Gated MLPs, built from a transformers config, with the parameter names of the modules that they stand in for."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from .._hooks import parameters_of
 from .._runtime import check_choice, check_floats, check_number, check_shape, require
+from ..ops.experts import routed
 from ..ops.glu import geglu, swiglu
 from ..ops.sublayers import gated_mlp
 
@@ -181,14 +183,12 @@ class LigerExperts(nn.Module):
         x, k = hidden_states.reshape(-1, self.hidden_dim), top_k_index.shape[-1]
         if top_k_index.numel() != len(x) * k or top_k_weights.shape != top_k_index.shape:
             raise ValueError(f"top_k_index and top_k_weights must both have a row for each of {len(x)} tokens")
-        experts, order = top_k_index.flatten().sort(stable=True)
-        counts = torch.searchsorted(experts, torch.arange(self.num_experts + 1).to(experts)).diff().tolist()
-        if sum(counts) != len(order):
+        if ((top_k_index < 0) | (top_k_index >= self.num_experts)).any():
             raise ValueError(f"top_k_index must hold experts in [0, {self.num_experts})")
 
-        def project(rows: Tensor, weights: Tensor) -> Tensor:
-            return torch.cat([F.linear(*pair) for pair in zip(rows.split(counts), weights.unbind(), strict=True)])
+        def project(weights: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+            pairs = zip(rows.split(ends.diff(prepend=ends[:1] * 0).tolist()), weights.unbind(), strict=True)
+            return torch.cat([F.linear(*pair) for pair in pairs])
 
-        y = project(swiglu(project(x[order // k], self.gate_up_proj)), self.down_proj)[order.argsort()]
-        y = y.view(len(x), k, self.hidden_dim) * top_k_weights.reshape(len(x), k, 1)
-        return y.sum(1).to(x.dtype).view(hidden_states.shape)
+        layers = lambda *given: swiglu(project(self.gate_up_proj, *given)), partial(project, self.down_proj)
+        return routed(x, top_k_index, top_k_weights, self.num_experts, *layers).view(hidden_states.shape)

@@ -51,7 +51,7 @@ def _convolution_kernel(
 
 
 @rt.planned
-def _plan(x: Any, weight: Any, absent: Any, window: Window) -> tuple[rt.Launch, int]:
+def _plan(x: Any, weight: Any, absent: Any, window: tuple[int, ...]) -> tuple[rt.Launch, int]:
     x, (_, _, tall, wide), (top, left, down, across, out_height, out_width) = rt.Spec(*x), weight[0], window
     (batch, channels, height, width), target = x.shape, rt.chip(x.device)
     tiles = rt.plan_tiles(target, rt.Pattern.ROWS, min(rt.ceil_pow2(out_width), 1024), 3 * x.dtype.itemsize, 6)

@@ -62,8 +62,9 @@ def _table(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
     return dy.new_empty((n_rows, dy.shape[1]))
 
 
-@rt.opaque("embedding_backward(Tensor dy, Tensor indices, SymInt n_rows, SymInt padding) -> Tensor", _table)
-def backward_pass(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
+@rt.opaque("sum_by_index(Tensor dy, Tensor indices, SymInt n_rows, SymInt padding) -> Tensor", _table)
+def sum_by_index(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
+    """The rows of dy summed for each index below `n_rows`, and 0 for the index `padding`."""
     sum_runs, sum_rows = _plan(rt.spec(dy), n_rows, padding)
     keys, order = indices.int().contiguous().sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(n_rows + 1, dtype=keys.dtype, device=dy.device), out_int32=True)
@@ -83,7 +84,7 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         rt.first_order_only("the embedding")
-        return backward_pass(dy, ctx.saved_tensors[0].flatten(), *ctx.options), None, None
+        return sum_by_index(dy, ctx.saved_tensors[0].flatten(), *ctx.options), None, None
 
 
 def embed(table: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:

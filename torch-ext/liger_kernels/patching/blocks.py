@@ -1,4 +1,4 @@
-"""Norms, gated MLPs, routed experts and squared ReLU.
+"""Norms, gated MLPs and squared ReLU.
 
 Each forward steps aside for a call that it was not probed with, and once another tool has given the class a new one.
 """
@@ -25,9 +25,8 @@ from .._runtime import autocast_dtype
 from ..ops.glu import activated, glu
 from ..ops.norm import norm
 from ..ops.sublayers import Linears, Norm, gated_mlp
+from .experts import experts_swap
 from .swap import Forward, Left, Swap, constants_of
-
-_GROUPED = ("auto", "grouped_mm", "batched_mm")
 
 
 def rms_of(module: Any, dtype: torch.dtype, width: int | None = None) -> Norm | None:
@@ -118,35 +117,6 @@ def for_compiler(module: Any) -> Forward:
     return partial(type(module)._liger_parts[1], module) if ours else module
 
 
-def _experts_forward(base: Any) -> Forward:
-    """transformers' matmuls over all the experts ask the module's `_apply_gate` for what lies between them."""
-    plain = base._apply_gate
-
-    def _apply_gate(self: Any, both: torch.Tensor) -> Any:
-        activation = activation_of(self.act_fn) if base._apply_gate is plain else None
-        return glu(both, activation=activation) if activation else base._apply_gate(self, both)
-
-    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        return base.forward(self, *inputs, **named)
-
-    vars(forward)["methods"] = {"_apply_gate": _apply_gate}
-    return forward
-
-
-def _experts_swap(module: Any) -> Swap | Left:
-    gate = getattr(module, "_apply_gate", None)
-    origin = getattr(gate, "__module__", None), getattr(gate, "__name__", None)
-    if origin != ("transformers.integrations.moe", "_default_apply_gate"):
-        return Left("its experts have a gate of their own")
-    if not getattr(module, "has_gate", True):
-        return Left("its experts have no gate")
-    if module.config._experts_implementation not in _GROUPED:
-        return Left(f"its experts_implementation is none of {', '.join(_GROUPED)}")
-    if activation_of(getattr(module, "act_fn", None)) is None:
-        return Left("its activation has a hook or no kernel")
-    return Swap("glu", _experts_forward)
-
-
 def _relu_squared_forward(base: Any) -> Forward:
     plain = base.forward
 
@@ -160,7 +130,7 @@ def mlp_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
     if activation_of(module) == "relu2":
         return Swap("relu_squared", _relu_squared_forward)
     if "down_proj" in module._parameters:
-        return _experts_swap(module)
+        return experts_swap(module, fuse)
     if "down_proj" not in module._modules:
         return None
     body = mlp_body(type(module))

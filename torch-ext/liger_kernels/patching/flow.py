@@ -38,6 +38,12 @@ def _tree(function: Any) -> Any:
     return tree if current and isinstance(tree, ast.FunctionDef) and len(tree.args.args) > 1 else None
 
 
+def attributes(function: Any) -> set[str]:
+    """The names in every `self.name`."""
+    nodes = ast.walk(tree) if (tree := _tree(function)) else ()
+    return {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
+
+
 def _opening(tree: ast.FunctionDef) -> Iterator[Any]:
     """The assignments that run first, whatever the input."""
     for statement in tree.body[ast.get_docstring(tree) is not None :]:

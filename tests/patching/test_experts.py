@@ -1,0 +1,65 @@
+"""Routed experts: when the routing is ours, and what it does with the experts of other ranks."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.integrations import moe
+
+from liger_kernels.ops.experts import routed
+from liger_kernels.patching import experts
+
+from ..oracle import DTYPES, check, randn
+from .models import assert_same_step, batch, pair
+
+
+@pytest.mark.parametrize("change", [None, "bias", "batched_mm", "registered", "new attribute", "evaluation"])
+def test_experts_are_routed_only_while_they_are_plain(device, launches, monkeypatch, change):
+    plain, ours = pair("qwen3_moe", device, experts="grouped_mm")
+    if change == "registered":
+        monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._local_mapping, "grouped_mm", moe.batched_mm_experts_forward)
+    if change == "new attribute":
+        monkeypatch.setattr(experts, "_KNOWN", experts._KNOWN - {"num_experts"})
+        monkeypatch.setattr(experts, "_table", experts._table.__wrapped__)
+    for model in (plain, ours):
+        if change == "batched_mm":
+            model.config._experts_implementation = change
+        for each in (layer.mlp.experts for layer in model.model.layers):
+            each.train(change != "evaluation")
+            if change == "bias":
+                each.has_bias, each.gate_up_proj_bias = True, each.gate_up_proj.detach()[..., 0]
+                each.down_proj_bias = each.down_proj.detach()[..., 0]
+    assert_same_step(ours, plain, batch(device=device))
+    assert ("_embedding_kernel" in launches) == (change is None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_routing_leaves_out_the_experts_of_other_ranks(device, dtype):
+    """Grouped matmuls write nothing in those rows, in either direction."""
+    choices = torch.randint(5, (40, 2), device=device)
+
+    def ours(x, shares, first, second):
+        def layer(weights, rows, ends):
+            rows = rows.clone()
+            rows.register_hook(lambda gradient: torch.cat((gradient[: ends[-1]], gradient[ends[-1] :] * torch.nan)))
+            parts = rows.tensor_split(ends.tolist())
+            unwritten = rows.new_full((len(parts[-1]), weights.shape[2]), torch.nan)
+            return torch.cat([*map(torch.mm, parts, weights), unwritten])
+
+        return routed(x, choices, shares, 3, partial(layer, first), partial(layer, second))
+
+    def dense(x, shares, first, second):
+        weights = (F.one_hot(choices.to(x.device), 5)[..., :3] * shares[..., None]).sum(1)
+        return (x @ first @ second * weights.T[..., None]).sum(0)
+
+    shapes = (40, 24), (40, 2), (3, 24, 8), (3, 8, 24)
+    check(ours, dense, *(randn(*shape, dtype=dtype, device=device) for shape in shapes))
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+def test_the_experts_gate_can_be_replaced_after_patching(device, implementation):
+    plain, ours = pair("qwen3_moe", device, experts=implementation)
+    for model in (plain, ours):
+        model.model.layers[0].mlp.experts._apply_gate = lambda both: both.chunk(2, -1)[0].tanh()
+    assert_same_step(ours, plain, batch(device=device))

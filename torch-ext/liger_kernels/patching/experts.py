@@ -1,0 +1,81 @@
+"""Routed experts. The matmuls stay transformers' own, with our activation between them and our routing around."""
+
+import functools
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._bodies import activation_of
+from .._runtime import FORMULA, route
+from ..ops.experts import routed
+from ..ops.glu import glu
+from .flow import attributes
+from .swap import Forward, Left, Swap
+
+_MOE = "transformers.integrations.moe"
+_GROUPED = ("auto", "grouped_mm", "batched_mm")
+_EXTRAS = ("has_bias", "has_post_expert_norm")
+_KNOWN = {
+    *("_apply_gate", "_apply_post_expert_norm", "_is_expert_parallel", "act_fn", "has_gate", "is_transposed", *_EXTRAS),
+    *("num_experts", "down_proj", "down_proj_bias", "gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias"),
+}
+
+
+@functools.cache
+def _table(forward: Any) -> Any:
+    """The implementations among which this forward chooses, if the grouped one asks a module nothing new."""
+    moe = sys.modules[_MOE]
+    table = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    known = set() < attributes(moe.grouped_mm_experts_forward) <= _KNOWN
+    return table if known and getattr(forward, "__globals__", None) is vars(moe) else None
+
+
+def _is_plain(module: Any, forward: Any) -> bool:
+    """Whether `forward` would now run transformers' grouped matmuls, with nothing but the gate beside them."""
+    table, name = _table(forward), module.config._experts_implementation
+    if name not in _GROUPED[:2] or table is None or any(getattr(module, extra, False) for extra in _EXTRAS):
+        return False
+    return table.get(name) is getattr(sys.modules[_MOE], f"{name}_experts_forward", False)
+
+
+def _experts_forward(base: Any, fuse: bool) -> Forward:
+    """transformers' matmuls over all the experts ask the module's `_apply_gate` for what lies between them."""
+    plain, plain_gate = base.forward, base._apply_gate
+
+    def _apply_gate(self: Any, both: Tensor) -> Any:
+        activation = activation_of(self.act_fn) if base._apply_gate is plain_gate else None
+        return glu(both, activation=activation) if activation else base._apply_gate(self, both)
+
+    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
+        if not (fuse and self.training) or torch.compiler.is_compiling() or named or len(inputs) != 3:
+            return base.forward(self, *inputs, **named)
+        (x, choices, shares), first, second = inputs, self.gate_up_proj, self.down_proj
+        fits = x.dim() == 2 and shares.shape == choices.shape and choices.shape[:-1] == x.shape[:1] and choices.numel()
+        if not (fits and base.forward is plain and _is_plain(self, plain)) or route(x, shares, first) == FORMULA:
+            return base.forward(self, *inputs)
+        linear = functools.partial(sys.modules[_MOE]._grouped_linear, is_transposed=self.is_transposed)
+        return routed(
+            x, choices, shares, self.num_experts,
+            lambda rows, ends: self._apply_gate(linear(rows, first, ends)),
+            lambda rows, ends: linear(rows, second, ends),
+        )  # fmt: skip
+
+    vars(forward)["methods"] = {"_apply_gate": _apply_gate}
+    return forward
+
+
+def experts_swap(module: Any, fuse: bool) -> Swap | Left:
+    gate = getattr(module, "_apply_gate", None)
+    if (getattr(gate, "__module__", None), getattr(gate, "__name__", None)) != (_MOE, "_default_apply_gate"):
+        return Left("its experts have a gate of their own")
+    if not getattr(module, "has_gate", True):
+        return Left("its experts have no gate")
+    if module.config._experts_implementation not in _GROUPED:
+        return Left(f"its experts_implementation is none of {', '.join(_GROUPED)}")
+    if activation_of(getattr(module, "act_fn", None)) is None:
+        return Left("its activation has a hook or no kernel")
+    note = "with routing" if fuse and _is_plain(module, type(module).forward) else ""
+    return Swap("glu", _experts_forward, (fuse,), note)

@@ -22,6 +22,7 @@ class Pattern(enum.Enum):
     HEAD_SUMS = enum.auto()  # also sums over the tokens, in registers
     SUMS = enum.auto()  # also sums over rows, in registers, so it wants few programs
     STREAM = enum.auto()  # reduces rows that are too long for any tile
+    SWEEP = enum.auto()  # the same with little arithmetic, and only once the row has ended
     COLUMNS = enum.auto()  # reduces each column of a few hundred rows
 
 
@@ -32,6 +33,7 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 1  # how deep that loop's loads are pipelined
     keep: bool = True  # whether a program keeps what all its tiles share, such as a weight, or loads it for each
+    unroll: int = 9  # the longest loop over loads to unroll, so that they are in flight together
 
     def grid(self, tiles: int) -> int:
         return min(tiles, self.programs)
@@ -64,7 +66,7 @@ def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: 
         cols = min(whole, elements, 128)
     else:
         cols = whole if pattern is not Pattern.MAP and whole <= elements else _snug(width, elements)
-    return Tiles(elements // cols, cols, chip.cores)
+    return Tiles(elements // cols, cols, chip.cores, unroll=1)  # triton-ascend 3.2 crashes on some unrolled masks
 
 
 def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, live: int) -> Tiles:
@@ -78,6 +80,9 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     if pattern is Pattern.STREAM:  # 1.01 for a row's statistics; 1.12 without the pipeline, 1.54 with 8192 columns
         cols = min(whole, 2048 if chip.backend != "cpu" else 16384)
         return Tiles(1, cols, _MAX_GPU_GRID, max(1, cols // 512), 3)
+    if pattern is Pattern.SWEEP:  # 2% less than with 2048 columns
+        cols = min(whole, 8192)
+        return Tiles(1, cols, _MAX_GPU_GRID, max(1, cols // 512), min(3, 1 + chip.buffer // (cols * streamed)))
 
     cols = whole if whole <= _MAX_GPU_ROW else 4096
     if pattern is Pattern.HEADS:

@@ -61,10 +61,10 @@ def _labels(target: Any, like: Tensor, vocabulary: int, ignore_index: int, skip_
     if not may_wait(like.device) or not (skip_ignored or like.device.type == "cpu"):
         torch._assert_async(~bad.any(), "target holds a label that is neither in the vocabulary nor ignore_index")
         return labels, lambda: None
-    counts = torch.stack((live, bad)).sum(1)
+    read = read_later(torch.stack((live, bad)).sum(1))
 
     def count() -> Tensor | None:
-        n_live, n_bad = counts.tolist()
+        n_live, n_bad = read()
         if n_bad:
             label = target[bad][0].item()
             raise ValueError(f"target holds {label}, which is neither in [0, {vocabulary}) nor ignore_index")

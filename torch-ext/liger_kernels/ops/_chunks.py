@@ -60,25 +60,28 @@ class Chunks:
         accum_dtype: torch.dtype | None = None,
     ) -> None:  # fmt: skip
         hidden, weight, bias = self.linear = linear
-        n_tokens, self.kept, self.first = len(hidden if kept is None else kept), kept, True
-        self.d_hidden = self.d_weight = self.d_bias = None
-        if wanted[0]:
-            self.d_hidden = hidden.new_empty(hidden.shape) if kept is None else hidden.new_zeros(hidden.shape)
-        if wanted[1]:  # one chunk sums nothing, so it gains nothing from a wider dtype
-            sum_dtype = accum_dtype if accum_dtype and n_tokens > length else weight.dtype
-            self.d_weight = (weight.new_empty if n_tokens else weight.new_zeros)(weight.shape, dtype=sum_dtype)
-        if wanted[2]:
-            self.d_bias = weight.new_zeros(len(weight), dtype=torch.float32)
+        self.kept, self.wanted, self.accum_dtype = kept, wanted, accum_dtype
         self.matrix, self.offsets = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        self.buffer = hidden.new_empty((length, _padded(columns)))[:, :columns]
-        self.gathered = hidden.new_empty((0 if kept is None else length, hidden.shape[1]))
+        self.buffer = hidden.new_empty_strided((length, columns), (_padded(columns), 1))
+        self.gathered: Any = None if kept is None else hidden.new_empty((length, hidden.shape[1]))
+        self.sums: list[Maybe] = []
+
+    def _allocate(self) -> list[Maybe]:
+        """Late, because the device idles until the first matmul is queued."""
+        (hidden, weight, _), kept, wanted = self.linear, self.kept, self.wanted
+        n_tokens, d_hidden, d_weight = len(hidden if kept is None else kept), None, None
+        if wanted[0]:
+            d_hidden = hidden.new_empty(hidden.shape) if kept is None else hidden.new_zeros(hidden.shape)
+        if wanted[1]:  # one chunk sums nothing, so it gains nothing from a wider dtype
+            dtype = self.accum_dtype if self.accum_dtype and n_tokens > len(self.buffer) else weight.dtype
+            d_weight = (weight.new_empty if n_tokens else weight.new_zeros)(weight.shape, dtype=dtype)
+        return [d_hidden, d_weight, weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None]
 
     def _rows(self, part: slice) -> tuple[Tensor, Tensor]:
         """The chunk's hidden states, and the head's own columns of its logits."""
         size = part.stop - part.start
-        return self.linear[0][part] if self.kept is None else self.gathered[:size], self.buffer[
-            :size, : len(self.matrix)
-        ]
+        x = self.linear[0][part] if self.kept is None else self.gathered[:size]
+        return x, self.buffer[:size, : self.matrix.shape[0]]
 
     def logits(self, part: slice) -> Tensor:
         x, own = self._rows(part)
@@ -94,20 +97,20 @@ class Chunks:
 
     def carry(self, part: slice) -> None:
         """To be called once the logits have become their gradient."""
-        x, gradient = self._rows(part)
-        if self.d_bias is not None:
-            self.d_bias += gradient.sum(0, dtype=torch.float32)
-        if self.d_weight is not None:
-            add_product(self.d_weight, gradient.T, x, overwrite=self.first)
-            self.first = False
-        if self.d_hidden is None:
+        (x, gradient), first = self._rows(part), not self.sums
+        d_hidden, d_weight, d_bias = self.sums = self.sums or self._allocate()
+        if d_bias is not None:
+            d_bias += gradient.sum(0, dtype=torch.float32)
+        if d_weight is not None:
+            add_product(d_weight, gradient.T, x, overwrite=first)
+        if d_hidden is None:
             return
         if self.kept is None:
-            torch.mm(gradient, self.matrix, out=self.d_hidden[part])
+            torch.mm(gradient, self.matrix, out=d_hidden[part])
         else:
-            self.d_hidden.index_copy_(0, self.kept[part], torch.mm(gradient, self.matrix, out=x))
+            d_hidden.index_copy_(0, self.kept[part], torch.mm(gradient, self.matrix, out=x))
 
     def gradients(self) -> list[Maybe]:
+        pairs = zip(self.sums or self._allocate(), self.linear, strict=True)
         del self.buffer, self.matrix  # before a cast allocates
-        pairs = zip((self.d_hidden, self.d_weight, self.d_bias), self.linear, strict=True)
         return [None if d is None or like is None else d.to(like.dtype) for d, like in pairs]

@@ -54,7 +54,8 @@ def _convolution_kernel(
 def _plan(x: Any, weight: Any, absent: Any, window: tuple[int, ...]) -> tuple[rt.Launch, int]:
     x, (_, _, tall, wide), (top, left, down, across, out_height, out_width) = rt.Spec(*x), weight[0], window
     (batch, channels, height, width), target = x.shape, rt.chip(x.device)
-    tiles = rt.plan_tiles(target, rt.Pattern.ROWS, min(rt.ceil_pow2(out_width), 1024), 3 * x.dtype.itemsize, 6)
+    tiles = rt.plan_tiles(target, rt.Pattern.ROWS, min(rt.ceil_pow2(out_width), 512), 3 * x.dtype.itemsize, 6)
+    tiles = tiles._replace(warps=1)  # so that a tap's sum needs no barrier
     each = out_height * rt.ceil_div(out_width, tiles.cols)
     return rt.Launch(
         _convolution_kernel, x.device, tiles, tiles.grid(batch * channels * each), n_tiles=batch * channels * each,

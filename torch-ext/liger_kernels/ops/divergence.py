@@ -86,7 +86,8 @@ def _plan(x: Any, y: Any, upstream: Any, out: Any, heads: bool, options: Options
     (x_stride, y_stride, upstream_stride, out_stride), copy = as_matrices(x, y, upstream, out)
     each = upstream is not None and len(upstream.shape) == 2
     streamed = (x.dtype.itemsize + y.dtype.itemsize) * (1 + heads) + 4 * (bool(out) + each + hard)
-    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.STREAM, width, streamed, 16 + 8 * heads)
+    pattern = rt.Pattern.STREAM if heads or kind == "jsd" else rt.Pattern.SWEEP
+    tiles = rt.plan_tiles(rt.chip(x.device), pattern, width, streamed, 16 + 8 * heads)
     return rt.Launch(
         divergence_kernel, x.device, tiles, tiles.grid(n_rows), copy,
         n_rows=n_rows, x_stride=x_stride, y_stride=y_stride, upstream_stride=upstream_stride, out_stride=out_stride,

@@ -1,4 +1,4 @@
-"""An embedding's gradient without atomics. The tokens are sorted by index, and each row of the table sums its own.
+"""An embedding's gradient without atomics. The tokens are sorted by index, and the first of each index sums them.
 
 A frequent index would keep one program busy for long, so a first launch sums each run of `_RUN` tokens that share one.
 """
@@ -26,26 +26,27 @@ def _add_tokens(total, DY, ORDER, first, last, stride, inside):
 
 @jit
 def _embedding_kernel(
-    DY, ORDER, KEYS, RUNS, OUT, n_rows, stride, padding, WIDTH: tl.constexpr, RUN: tl.constexpr, COLS: tl.constexpr
-):
-    """KEYS is where each row of OUT starts among the sorted tokens, or without RUNS, their indices."""
+    DY, ORDER, KEYS, ENDS, RUNS, TABLE, n_items, n_rows, stride, padding,
+    WIDTH: tl.constexpr, RUN: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """KEYS is the sorted indices, and ENDS where each one's tokens end. Without a TABLE, it fills RUNS."""
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    for item in range(tl.program_id(0), n_rows * ACROSS, tl.num_programs(0)):
-        row, cols = item // ACROSS, item % ACROSS * COLS + tl.arange(0, COLS)
+    for item in range(tl.program_id(0), n_items, tl.num_programs(0)):
+        start, cols = item // ACROSS * (RUN if TABLE is None else 1), item % ACROSS * COLS + tl.arange(0, COLS)
+        row, end = tl.load(KEYS + start), tl.load(ENDS + start)
         inside, total = cols < WIDTH, tl.zeros((COLS,), tl.float32)
-        if RUNS is None:
-            first = row * RUN
-            last = tl.where(tl.load(KEYS + first) == tl.load(KEYS + first + RUN - 1), first + RUN, first)
-        else:
-            start = tl.load(KEYS + row)
-            last = tl.where(row == padding, start, tl.load(KEYS + row + 1))
-            aligned = tl.minimum(tl.cdiv(start, RUN) * RUN, last)
+        wanted = (row >= 0) & (row < n_rows) & (row != padding)
+        if TABLE is None:
+            if end >= start + RUN:
+                total = _add_tokens(total, DY + cols, ORDER, start, start + RUN, stride, inside)
+                store(RUNS + tl.cast(start // RUN, tl.int64) * WIDTH + cols, total, inside)
+        elif ((start == 0) | (tl.load(KEYS + tl.maximum(start - 1, 0)) != row)) & wanted:
+            aligned = tl.minimum(tl.cdiv(start, RUN) * RUN, end)
             total = _add_tokens(total, DY + cols, ORDER, start, aligned, stride, inside)
-            for run in range(tl.cdiv(aligned, RUN), last // RUN):
+            for run in range(tl.cdiv(aligned, RUN), end // RUN):
                 total += load(RUNS + tl.cast(run, tl.int64) * WIDTH + cols, inside)
-            first = tl.maximum(last // RUN * RUN, aligned)
-        total = _add_tokens(total, DY + cols, ORDER, first, last, stride, inside)
-        store(OUT + tl.cast(row, tl.int64) * WIDTH + cols, total, inside)
+            total = _add_tokens(total, DY + cols, ORDER, tl.maximum(end // RUN * RUN, aligned), end, stride, inside)
+            store(TABLE + row.to(tl.int64) * WIDTH + cols, total, inside)
 
 
 @rt.planned
@@ -53,24 +54,24 @@ def _plan(dy: Any, n_rows: int, padding: int) -> list[rt.Launch]:
     dy = rt.Spec(*dy)
     (n_tokens, width), ((stride,), copy) = dy.shape, as_matrices(dy)
     tiles = rt.plan_tiles(rt.chip(dy.device), rt.Pattern.ROWS, min(width, 4096), 12, 3)
-    launch = partial(rt.Launch, stride=stride, padding=padding, WIDTH=width, RUN=_RUN, COLS=tiles.cols)
-    counts, across = (n_tokens // _RUN, n_rows), rt.ceil_div(width, tiles.cols)
-    return [launch(_embedding_kernel, dy.device, tiles, tiles.grid(n * across), copy, n_rows=n) for n in counts]
+    launch = partial(rt.Launch, n_rows=n_rows, stride=stride, padding=padding, WIDTH=width, RUN=_RUN, COLS=tiles.cols)
+    counts = (n * rt.ceil_div(width, tiles.cols) for n in (n_tokens // _RUN, n_tokens))
+    return [launch(_embedding_kernel, dy.device, tiles, tiles.grid(n), copy, n_items=n) for n in counts]
 
 
 def _table(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
-    return dy.new_empty((n_rows, dy.shape[1]))
+    return dy.new_zeros((n_rows, dy.shape[1]))
 
 
 @rt.opaque("sum_by_index(Tensor dy, Tensor indices, SymInt n_rows, SymInt padding) -> Tensor", _table)
 def sum_by_index(dy: Tensor, indices: Tensor, n_rows: int, padding: int) -> Tensor:
-    """The rows of dy summed for each index below `n_rows`, and 0 for the index `padding`."""
+    """The rows of dy summed for each index from 0 to below `n_rows`, and 0 for the index `padding`."""
     sum_runs, sum_rows = _plan(rt.spec(dy), n_rows, padding)
     keys, order = indices.int().contiguous().sort(stable=True)
-    starts = torch.searchsorted(keys, torch.arange(n_rows + 1, dtype=keys.dtype, device=dy.device), out_int32=True)
+    ends = torch.searchsorted(keys, keys, right=True, out_int32=True)
     runs = dy.new_empty((len(dy) // _RUN + 1, dy.shape[1]), dtype=torch.float32)
-    sum_runs(dy, order, keys, None, runs)
-    sum_rows(dy, order, starts, runs, table := _table(dy, indices, n_rows, padding))
+    sum_runs(dy, order, keys, ends, runs, None)
+    sum_rows(dy, order, keys, ends, runs, table := _table(dy, indices, n_rows, padding))
     return table
 
 

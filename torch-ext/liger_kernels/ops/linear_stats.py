@@ -62,18 +62,19 @@ def sweep(
 
     Where that gradient depends on the statistics, `steer` gives it from those found so far, and `steps` are the chunks.
     """
-    if kept is not None:
-        labels, upstream = labels[kept], None if upstream is None else upstream[kept]
-    labels, upstream = labels.contiguous(), None if upstream is None else upstream.contiguous()
-    n_tokens = len(labels)
+    n_tokens = len(labels if kept is None else kept)
     if steps:
         length = max(stop - start for start, stop, _, _ in steps)
     else:
         length = chunk_length(n_tokens, bytes_a_token(hidden, len(weight), kept is not None), max_bytes)
         steps = [(start, min(start + length, n_tokens), True, True) for start in range(0, n_tokens, length)]
 
-    stats = token_stats.zeros(labels)
     chunks = Chunks((hidden, weight, bias), kept, length, len(weight), wanted, accum_dtype)
+    logits = chunks.logits(slice(*steps[0][:2])) if steps else None  # first of all: the device may be idle
+    if kept is not None:
+        labels, upstream = labels[kept], None if upstream is None else upstream[kept]
+    labels, upstream = labels.contiguous(), None if upstream is None else upstream.contiguous()
+    stats = token_stats.zeros(labels)
 
     def launch(logits: Tensor, part: slice, find: bool, upstream: Maybe) -> None:
         out_stride, targets = (None, (None, None)) if upstream is None else (logits.stride(0), (upstream[part], logits))
@@ -82,14 +83,14 @@ def sweep(
 
     for start, stop, find, carry in steps:
         part = slice(start, stop)
-        logits = chunks.logits(part)
+        logits = chunks.logits(part) if logits is None else logits
         if steer is not None and find:
             launch(logits, part, True, None)
             upstream = steer(stats) if carry else None
         if carry:
             launch(logits, part, steer is None, upstream)
             chunks.carry(part)
-        del logits  # or it would keep the buffer alive below
+        logits = None  # this also lets go of the buffer below
     gradients = chunks.gradients()
     return stats if kept is None else token_stats.zeros(hidden).index_copy_(0, kept, stats), *gradients
 

@@ -29,6 +29,7 @@ def formula(q: Tensor, k: Tensor, v: Tensor, taps: int, step: int, scale: float)
 def _band_kernel(
     A, B, BAND, n_tiles, n_rows, heads, a_batch, a_head, a_row, b_batch, b_head, b_row, step, scale,
     MODE: tl.constexpr, TAPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    UNROLL: tl.constexpr,
 ):  # fmt: skip
     """With j the neighbour of i at tap t, "dot" gives BAND[t, i] = A[i] . B[j], and "gather" A[i] = the sum of
     BAND[t, i] * B[j]. "scatter" takes BAND[t, j], so with the step negated it is the transpose of "gather".
@@ -41,7 +42,7 @@ def _band_kernel(
         a = A + batch * a_batch + head * a_head + rows * a_row + cols
         b = B + batch * b_batch + head * b_head + rows * b_row + cols
         own = load(a, live & (cols < WIDTH)) if MODE == "dot" else tl.zeros((ROWS, COLS), tl.float32)
-        for tap in range(TAPS):
+        for tap in tl.range(TAPS, loop_unroll_factor=UNROLL):
             shift = tl.cast(tap - TAPS // 2, tl.int64) * step
             high = tl.minimum(tl.maximum(n_rows - first - tl.maximum(shift, 0), 0), ROWS)
             low = tl.minimum(tl.maximum(-first - shift, 0), high)  # on Ascend, low > high is a copy of negative size
@@ -68,6 +69,7 @@ def _plan(a: Any, b: Any, mode: str, taps: int, step: int, scale: float) -> rt.L
         a_batch=a.strides[0], a_head=a.strides[1], a_row=a.strides[2],
         b_batch=b.strides[0], b_head=b.strides[1], b_row=b.strides[2],
         step=step, scale=scale, MODE=mode, TAPS=taps, WIDTH=width, ROWS=tiles.rows, COLS=max(tiles.cols, size),
+        UNROLL=taps if taps <= tiles.unroll else 1,
     )  # fmt: skip
 
 

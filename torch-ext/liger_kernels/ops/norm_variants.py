@@ -96,7 +96,7 @@ def _plan_groups(x: rt.Spec, dy: Any, weight: Any, bias: Any, scale: None, items
     launch = partial(
         rt.Launch, group_norm_kernel, x.device, tiles, tiles.grid(n_groups * shares), n_groups=n_groups,
         n_shares=shares, length=length, eps=eps, GROUPS=groups, CHANNELS=channels, SLOTS=_slots(shares),
-        ROWS=min(elements // cols, rt.ceil_pow2(channels)), COLS=cols, STAGES=tiles.stages,
+        ROWS=min(elements // cols, rt.ceil_pow2(channels)), COLS=cols, STAGES=tiles.stages if length > cols else 1,
     )  # fmt: skip
     copy = [i for i, t in enumerate((x, dy, weight, bias)) if t]
     return launch, copy, 2 * n_groups * _slots(shares), (shares * x.shape[0],) * 2

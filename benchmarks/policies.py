@@ -12,7 +12,7 @@ from liger_kernels.nn import grpo, preference
 
 from .case import LIGER, Case, Result, Settings, contenders, peer
 from .losses import bare_matmuls, head, race_losses
-from .timing import bytes_per_us
+from .timing import bytes_per_us, wall_us
 
 WIDTH, VOCABULARY = 4096, 128256
 
@@ -99,7 +99,7 @@ def grpo_from_logits(batch: int, length: int, s: Settings) -> Result:
         return _eager_grpo(logits[:, :-1], *rollout)
 
     inputs = [logits, *_rollout(len(logits), logits.shape[1] - 1, logits.shape[2], s)]
-    floor = 3 * logits.nbytes / bytes_per_us(s.device)
+    floor = 3 * logits.nbytes / bytes_per_us(s.device, wall_us)  # the profiler would slow every later launch
     return _race(s, through, (grpo, "liger_kernel.transformers.grpo_loss"), eager, inputs, floor)
 
 

@@ -93,8 +93,8 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
 
 
 @cache
-def bytes_per_us(device: torch.device) -> float:
+def bytes_per_us(device: torch.device, clock: Clock = device_us) -> float:
     """The bandwidth of a large copy, counting what it reads and what it writes."""
     source = torch.randn(2**24 if device.type == "cpu" else 2**28, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / race({"copy": lambda: target.copy_(source)}, device_us, device, 3)["copy"]
+    return 2 * source.nbytes / race({"copy": lambda: target.copy_(source)}, clock, device, 3)["copy"]

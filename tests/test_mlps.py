@@ -52,6 +52,27 @@ def test_tiled(activation, shape, num_shards, grad, dtype, device, launches):
     assert launches or 0 in shape
 
 
+@pytest.mark.parametrize("change", ["hook", "frozen gate", "frozen down"])
+def test_a_tiled_mlp_with_a_changed_projection(change, device):
+    config = LlamaConfig(**SIZES, mlp_bias=True)
+    modules = nn.LigerTiledSwiGLUMLP(config, 2), LlamaMLP(config)
+    for module in modules:
+        if change == "hook":
+            module.up_proj.register_forward_hook(lambda _, inputs, output: output + 1)
+        else:
+            getattr(module, f"{change[7:]}_proj").weight.requires_grad_(False)
+    compare(*modules, randn(5, 8, device=device))
+
+
+def test_a_tiled_mlp_keeps_only_its_input_and_its_backward_ignores_autocast(device):
+    mlp, x = nn.LigerTiledSwiGLUMLP(LlamaConfig(**SIZES), 2).to(device), randn(5, 8, device=device)
+    assert kept_elements(mlp, x) == 0
+    y = mlp(x)
+    with torch.autocast(device.type, torch.bfloat16):
+        (inside,) = torch.autograd.grad(y, x, y, retain_graph=True)
+    assert torch.equal(inside, torch.autograd.grad(y, x, y)[0])
+
+
 @pytest.mark.parametrize("tokens, num_shards, sizes", [(17, None, [5, 6, 6]), (8, None, [8]), (2, 3, [0, 1, 1])])
 def test_the_shards(tokens, num_shards, sizes, device):
     mlp, seen = nn.LigerTiledSwiGLUMLP(LlamaConfig(**SIZES), num_shards).to(device), []

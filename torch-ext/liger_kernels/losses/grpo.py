@@ -126,7 +126,7 @@ class _Batch:
         elif r.loss_type == "vespo":
             loss = -advantages * (self._vespo_weights(log_ratio) if self.phi is None else self.phi) * log_probs
         else:
-            low, high, capped = 1 - r.epsilon_low, 1 + r.epsilon_high, ratio.clamp(max=r.delta or math.inf)
+            low, high, capped = 1 - r.epsilon_low, 1 + r.epsilon_high, ratio.clamp(max=r.delta) if r.delta else ratio
             loss = -torch.minimum(advantages * capped, advantages * ratio.clamp(low, high))
             clipped = (ratio < low) & (advantages < 0) | (ratio > high) & (advantages > 0)
         if self.correction is not None and r.loss_type != "vespo":
@@ -158,10 +158,10 @@ def _masked(
     if like.dim() != 3 or like.shape[1] < extra:
         raise ValueError(f"{name} must have three axes, batch and tokens first, not shape {tuple(like.shape)}")
     shape = like.shape[0], like.shape[1] - extra
-    ones = torch.ones_like(constant(ids_name, ids, like, shape))
+    numbers = constant(ids_name, ids, like, shape)
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"{ids_name} must be a tensor of integers, not {ids.dtype}")
-    mask = ones if mask is None else constant(mask_name, mask, like, shape)
+    mask = torch.ones_like(numbers) if mask is None else constant(mask_name, mask, like, shape)
     return ids.long().masked_fill(mask == 0, _MASKED), mask
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._hooks import parameters_of
 from .._runtime import check_count, check_floats
-from ..ops.shards import in_shards, square_shards
+from ..ops.shards import in_shards, sharded_mlp, square_shards
 from .mlps import LigerGEGLUMLP, LigerSwiGLUMLP
 
 __all__ = ["LigerTiledGEGLUMLP", "LigerTiledMLPFunction", "LigerTiledSwiGLUMLP", "apply_tiled_mlp"]
@@ -38,9 +39,11 @@ class LigerTiledMLPFunction:
         return apply_tiled_mlp(fn, mlp_module, x, shards)
 
 
-def _tiled(body: Body, module: Any, x: Tensor) -> Tensor:
-    shards = _shards(x, module.num_shards)
-    y = apply_tiled_mlp(body, module, x.flatten(0, -2), shards)  # whole rows, so that no shard needs a copy
+def _tiled(body: Body, activation: str, module: Any, x: Tensor) -> Tensor:
+    shards, rows = _shards(x, module.num_shards), x.flatten(0, -2)  # whole rows, so that no shard needs a copy
+    linears = parameters_of(module, ("gate_proj", "up_proj", "down_proj"))
+    y = None if linears is None else sharded_mlp(rows, linears, activation, shards)
+    y = apply_tiled_mlp(body, module, rows, shards) if y is None else y
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -52,7 +55,7 @@ class LigerTiledSwiGLUMLP(LigerSwiGLUMLP):
         self.num_shards = num_shards
 
     def forward(self, x: Tensor) -> Tensor:
-        return _tiled(LigerSwiGLUMLP.forward, self, x)
+        return _tiled(LigerSwiGLUMLP.forward, "silu", self, x)
 
 
 class LigerTiledGEGLUMLP(LigerGEGLUMLP):
@@ -63,4 +66,4 @@ class LigerTiledGEGLUMLP(LigerGEGLUMLP):
         self.num_shards = num_shards
 
     def forward(self, x: Tensor) -> Tensor:
-        return _tiled(LigerGEGLUMLP.forward, self, x)
+        return _tiled(LigerGEGLUMLP.forward, "gelu" if self.approximate == "none" else "gelu_tanh", self, x)

@@ -105,6 +105,11 @@ def backward_pass(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, 
     return outputs
 
 
+def backward_in_place(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> None:
+    """`backward_pass` into three contiguous tensors of one dtype that are the caller's own. dy becomes the result."""
+    _plan(rt.spec(gate), rt.spec(up), rt.spec(dy), activation, False, True)(gate, up, dy, gate, up, dy)
+
+
 class _GLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:

@@ -105,9 +105,10 @@ def backward_pass(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, 
     return outputs
 
 
-def backward_in_place(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> None:
-    """`backward_pass` into three contiguous tensors of one dtype that are the caller's own. dy becomes the result."""
-    _plan(rt.spec(gate), rt.spec(up), rt.spec(dy), activation, False, True)(gate, up, dy, gate, up, dy)
+def backward_in_place(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`backward_pass` of contiguous tensors of one dtype. Each result overwrites one that it is computed from."""
+    _plan(rt.spec(gate), rt.spec(up), rt.spec(dy), activation, False, True)(gate, up, dy, gate, dy, up)
+    return gate, dy, up
 
 
 class _GLU(torch.autograd.Function):

@@ -47,15 +47,15 @@ class _ShardedMLP(torch.autograd.Function):
         dx = x.new_empty(x.shape if wanted[0] else (0, 0))
 
         def shard(x: Tensor, dy: Tensor, dx: Tensor) -> None:
-            gate, up, inner = F.linear(x, *linears[:2]), F.linear(x, *linears[2:4]), torch.mm(dy, linears[4])
-            glu.backward_in_place(gate, up, inner, activation)
-            for i, gradient, source in ((0, gate, x), (2, up, x), (4, dy, inner)):
+            gate, up = F.linear(x, *linears[:2]), F.linear(x, *linears[2:4])
+            d_gate, d_up, product = glu.backward_in_place(gate, up, torch.mm(dy, linears[4]), activation)
+            for i, gradient, source in ((0, d_gate, x), (2, d_up, x), (4, dy, product)):
                 if sums[i] is not None:
                     sums[i].addmm_(gradient.T, source)
                 if sums[i + 1] is not None:
                     sums[i + 1] += gradient.sum(0)
             if wanted[0]:
-                torch.mm(gate, linears[0], out=dx).addmm_(up, linears[2])
+                torch.mm(d_gate, linears[0], out=dx).addmm_(d_up, linears[2])
 
         with torch.autocast(x.device.type, enabled=False):
             for parts in zip(_split(x, shards), _split(dy, shards), _split(dx, shards), strict=True):

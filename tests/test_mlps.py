@@ -132,6 +132,14 @@ def test_the_function(multipliers, dtype, device):
         nn.LigerMLPFunction.apply(*tensors[:3], tensors[3].T)
 
 
+def test_the_experts_take_forward_mode():
+    experts = nn.LigerExperts(LlamaConfig(**SIZES, num_experts=3)).double()
+    for parameter in experts.parameters():
+        torch.nn.init.normal_(parameter)
+    choices, inputs = torch.tensor([[0, 2], [2, 1]]), [randn(2, n, dtype=torch.float64) for n in (8, 2)]
+    assert torch.autograd.gradcheck(lambda x, shares: experts(x, choices, shares), inputs, check_forward_ad=True)
+
+
 @pytest.mark.parametrize("kind", [nn.LigerGEGLUMLP, nn.LigerGEGLUMLPForGemma4, nn.LigerTiledGEGLUMLP])
 def test_a_geglu_obeys_its_config(kind, device):
     config = LlamaConfig(**SIZES, hidden_act="gelu")

@@ -160,6 +160,7 @@ def test_the_padding_row_is_zero_and_stays_so(device, padding_idx):
     module = rows.LigerEmbedding(5, 3, padding_idx).to(device)
     y = module(torch.tensor([2, 0, 2, 0, 4], device=device))
     y.sum().backward()
+    assert not y._is_view()  # FSDP2 warns of a view
     assert y.any(1).tolist() == [False, True, False, True, True]
     assert module.weight.grad[:, 0].tolist() == [2, 0, 0, 0, 1]
     assert list(module.state_dict()) == ["weight"]

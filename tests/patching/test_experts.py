@@ -1,17 +1,19 @@
 """Routed experts: when the routing is ours, and what it does with the experts of other ranks."""
 
-from functools import partial
+import copy
+from functools import partial, partialmethod
 
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers.integrations import moe
 
+import liger_kernels
 from liger_kernels.ops.experts import routed
 from liger_kernels.patching import experts
 
 from ..oracle import DTYPES, check, randn
-from .models import assert_same_step, batch, pair
+from .models import assert_same_step, batch, build, pair
 
 
 @pytest.mark.parametrize("change", [None, "bias", "batched_mm", "registered", "new attribute", "evaluation"])
@@ -32,6 +34,31 @@ def test_experts_are_routed_only_while_they_are_plain(device, launches, monkeypa
                 each.down_proj_bias = each.down_proj.detach()[..., 0]
     assert_same_step(ours, plain, batch(device=device))
     assert ("_embedding_kernel" in launches) == (change is None)
+
+
+@pytest.mark.parametrize("replaced", ["forward", "grouped_mm_experts_forward"])
+def test_what_another_tool_replaced_still_runs(device, monkeypatch, replaced):
+    plain = build("qwen3_moe", device, experts=None)
+    owner = type(plain.model.layers[0].mlp.experts) if replaced == "forward" else moe
+    original = getattr(owner, replaced)
+
+    def doubled(*inputs):
+        return 2 * original(*inputs)
+
+    monkeypatch.setattr(owner, replaced, partialmethod(doubled) if replaced == "forward" else doubled)
+    ours = copy.deepcopy(plain)
+    assert "glu, with routing" not in liger_kernels.patch(ours).swapped.values()
+    assert_same_step(ours, plain, batch(device=device))
+
+
+def test_the_real_matmuls_ignore_the_rows_of_other_ranks(device):
+    module = pair("qwen3_moe", device, experts="grouped_mm")[1].model.layers[0].mlp.experts.bfloat16()
+    x, shares = (randn(37, width, dtype=torch.bfloat16, device=device) for width in (module.hidden_dim, 2))
+    choices = torch.randint(module.num_experts + 1, (37, 2), device=device)
+    here, upstream = choices < module.num_experts, torch.randn_like(x)
+    results = module(x, choices, shares), module(x, choices * here, shares * here)
+    got, want = ((y, *torch.autograd.grad(y, (x, shares, *module.parameters()), upstream)) for y in results)
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

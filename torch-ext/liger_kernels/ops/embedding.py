@@ -40,7 +40,7 @@ def _embedding_kernel(
             if end >= start + RUN:
                 total = _add_tokens(total, DY + cols, ORDER, start, start + RUN, stride, inside)
                 store(RUNS + tl.cast(start // RUN, tl.int64) * WIDTH + cols, total, inside)
-        elif ((start == 0) | (tl.load(KEYS + tl.maximum(start - 1, 0)) != row)) & wanted:
+        elif ((tl.cast(start, tl.int32) == 0) | (tl.load(KEYS + tl.maximum(start - 1, 0)) != row)) & wanted:
             aligned = tl.minimum(tl.cdiv(start, RUN) * RUN, end)
             total = _add_tokens(total, DY + cols, ORDER, start, aligned, stride, inside)
             for run in range(tl.cdiv(aligned, RUN), end // RUN):
@@ -80,12 +80,12 @@ class _Embedding(torch.autograd.Function):
     def forward(ctx: Any, table: Tensor, indices: Tensor, padding: int) -> Tensor:
         ctx.save_for_backward(indices)
         ctx.options = table.shape[0], padding
-        return F.embedding(indices.flatten(), table)
+        return F.embedding(indices, table)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         rt.first_order_only("the embedding")
-        return sum_by_index(dy, ctx.saved_tensors[0].flatten(), *ctx.options), None, None
+        return sum_by_index(dy.reshape(-1, dy.shape[-1]), ctx.saved_tensors[0].flatten(), *ctx.options), None, None
 
 
 def embed(table: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:
@@ -93,4 +93,4 @@ def embed(table: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:
     if rt.route(table) != rt.AUTOGRAD or type(indices) is not Tensor or not table.numel() * indices.numel():
         return F.embedding(indices, table, padding_idx)
     padding = -1 if padding_idx is None else padding_idx % table.shape[0]
-    return rt.apply(_Embedding, table, indices, padding).view(*indices.shape, table.shape[1])
+    return rt.apply(_Embedding, table, indices, padding)

@@ -25,20 +25,21 @@ _KNOWN = {
 
 
 @functools.cache
-def _table(forward: Any) -> Any:
-    """The implementations among which this forward chooses, if the grouped one asks a module nothing new."""
-    moe = sys.modules[_MOE]
-    table = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
-    known = set() < attributes(moe.grouped_mm_experts_forward) <= _KNOWN
-    return table if known and getattr(forward, "__globals__", None) is vars(moe) else None
+def _table(forward: Any, grouped: Any) -> Any:
+    """The implementations among which this forward chooses, if the `grouped` one asks a module nothing new."""
+    if any(getattr(function, "__globals__", None) is not vars(sys.modules[_MOE]) for function in (forward, grouped)):
+        return None
+    known = set() < attributes(grouped) <= _KNOWN
+    return inspect.getclosurevars(forward).nonlocals.get("experts_interface") if known else None
 
 
 def _is_plain(module: Any, forward: Any) -> bool:
     """Whether `forward` would now run transformers' grouped matmuls, with nothing but the gate beside them."""
-    table, name = _table(forward), module.config._experts_implementation
+    moe, name = sys.modules[_MOE], module.config._experts_implementation
+    table = _table(forward, moe.grouped_mm_experts_forward)
     if name not in _GROUPED[:2] or table is None or any(getattr(module, extra, False) for extra in _EXTRAS):
         return False
-    return table.get(name) is getattr(sys.modules[_MOE], f"{name}_experts_forward", False)
+    return table.get(name) is getattr(moe, f"{name}_experts_forward", False)
 
 
 def _experts_forward(base: Any, fuse: bool) -> Forward:
@@ -52,9 +53,12 @@ def _experts_forward(base: Any, fuse: bool) -> Forward:
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
         if not (fuse and self.training) or torch.compiler.is_compiling() or named or len(inputs) != 3:
             return base.forward(self, *inputs, **named)
-        (x, choices, shares), first, second = inputs, self.gate_up_proj, self.down_proj
+        x, choices, shares = inputs
         fits = x.dim() == 2 and shares.shape == choices.shape and choices.shape[:-1] == x.shape[:1] and choices.numel()
-        if not (fits and base.forward is plain and _is_plain(self, plain)) or route(x, shares, first) == FORMULA:
+        if not (fits and base.forward is plain and _is_plain(self, plain)):
+            return base.forward(self, *inputs)
+        first, second = self.gate_up_proj, self.down_proj
+        if route(x, shares, first, second) == FORMULA:
             return base.forward(self, *inputs)
         linear = functools.partial(sys.modules[_MOE]._grouped_linear, is_transposed=self.is_transposed)
         return routed(

@@ -91,7 +91,11 @@ def test_it_launches_on_the_current_stream(device):
 
 
 @pytest.mark.gpu
-def test_the_losses_need_no_wait_for_the_device(device):
+def test_the_losses_need_no_wait_for_the_device(device, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("synchronized with an event, which the debug mode does not see")
+
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", refuse)
     x, weight, target = randn(9, 16, device=device), randn(33, 16, device=device), torch.arange(9, device=device)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -29,8 +29,10 @@ def _labels(name: str, labels: Any, like: Tensor, ignore_index: int, skip: bool,
 def _share(labels: Tensor | None, like: Tensor, reduction: str = "batchmean", width: int = 1) -> Tensor:
     """What the reduction multiplies the sum by, with shape (1,). Without labels, every row of `like` counts."""
     dtype, width = torch.promote_types(like.dtype, torch.float32), width if reduction == "mean" else 1
-    if reduction == "sum" or labels is None:
-        return like.new_full((1,), 1 if reduction == "sum" else 1 / max(1, like.shape[0] * width), dtype=dtype)
+    if reduction == "sum":
+        return like.new_ones(1, dtype=dtype)
+    if labels is None:
+        return like.new_full((1,), 1 / max(1, like.shape[0] * width), dtype=dtype)
     return ((labels >= 0).sum(0, keepdim=True).to(dtype) * width).clamp(min=1).reciprocal()
 
 

@@ -1,6 +1,5 @@
 """Gated MLPs, built from a transformers config, with the parameter names of the modules that they stand in for."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -183,12 +182,15 @@ class LigerExperts(nn.Module):
         x, k = hidden_states.reshape(-1, self.hidden_dim), top_k_index.shape[-1]
         if top_k_index.numel() != len(x) * k or top_k_weights.shape != top_k_index.shape:
             raise ValueError(f"top_k_index and top_k_weights must both have a row for each of {len(x)} tokens")
-        if ((top_k_index < 0) | (top_k_index >= self.num_experts)).any():
+        counts = (top_k_index.reshape(-1, 1) == torch.arange(self.num_experts, device=x.device)).sum(0).tolist()
+        if sum(counts) != top_k_index.numel():
             raise ValueError(f"top_k_index must hold experts in [0, {self.num_experts})")
 
-        def project(weights: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
-            pairs = zip(rows.split(ends.diff(prepend=ends[:1] * 0).tolist()), weights.unbind(), strict=True)
-            return torch.cat([F.linear(*pair) for pair in pairs])
+        def project(rows: Tensor, weights: Tensor) -> Tensor:
+            return torch.cat([F.linear(*pair) for pair in zip(rows.split(counts), weights.unbind(), strict=True)])
 
-        layers = lambda *given: swiglu(project(self.gate_up_proj, *given)), partial(project, self.down_proj)
-        return routed(x, top_k_index, top_k_weights, self.num_experts, *layers).view(hidden_states.shape)
+        return routed(
+            x, top_k_index, top_k_weights, self.num_experts,
+            lambda rows, _: swiglu(project(rows, self.gate_up_proj)),
+            lambda rows, _: project(rows, self.down_proj),
+        ).view(hidden_states.shape)  # fmt: skip

@@ -35,6 +35,11 @@ def liger_relu_squared(x: Tensor) -> Tensor:
     return activated(x, "relu2")
 
 
+def _check_padding(padding_idx: int | None, n_rows: int) -> None:
+    if padding_idx is not None and not -n_rows <= padding_idx < n_rows:
+        raise ValueError(f"padding_idx must be one of the {n_rows} rows, not {padding_idx}")
+
+
 def _embed(embeddings: Tensor, indices: Tensor, padding_idx: int | None = None) -> Tensor:
     check_floats(embeddings=embeddings)
     if embeddings.dim() != 2:
@@ -49,8 +54,7 @@ def _embed(embeddings: Tensor, indices: Tensor, padding_idx: int | None = None) 
             torch._assert_async(known, "indices must be rows of the embeddings")
         elif not known:
             raise ValueError(f"indices must be in [0, {len(embeddings)})")
-    if padding_idx is not None and not -len(embeddings) <= padding_idx < len(embeddings):
-        raise ValueError(f"padding_idx must be one of the {len(embeddings)} rows, not {padding_idx}")
+    _check_padding(padding_idx, len(embeddings))
     return embed(embeddings, indices, padding_idx)
 
 
@@ -78,8 +82,7 @@ class LigerEmbedding(nn.Module):
 
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         super().__init__()
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise ValueError(f"padding_idx must be one of the {num_embeddings} rows, not {padding_idx}")
+        _check_padding(padding_idx, num_embeddings)
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
         self.weight = nn.Embedding(num_embeddings, embedding_dim, padding_idx).weight
 

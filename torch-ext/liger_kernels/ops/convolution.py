@@ -51,14 +51,16 @@ def _convolution_kernel(
 
 
 @rt.planned
-def _plan(x: Any, weight: Any, absent: Any, window: tuple[int, ...]) -> tuple[rt.Launch, int]:
-    x, (_, _, tall, wide), (top, left, down, across, out_height, out_width) = rt.Spec(*x), weight[0], window
+def _plan(inputs: tuple[Any, ...], window: tuple[int, ...]) -> tuple[rt.Launch, int]:
+    x, weight = (rt.Spec(*t) for t in inputs[:2])
+    (tall, wide), (top, left, down, across, out_height, out_width) = weight.shape[2:], window
     (batch, channels, height, width), target = x.shape, rt.chip(x.device)
     tiles = rt.plan_tiles(target, rt.Pattern.ROWS, min(rt.ceil_pow2(out_width), 512), 3 * x.dtype.itemsize, 6)
     tiles = tiles._replace(warps=1)  # so that a tap's sum needs no barrier
     each = out_height * rt.ceil_div(out_width, tiles.cols)
+    n_tiles, copy = batch * channels * each, [i for i, t in enumerate(inputs) if t]
     return rt.Launch(
-        _convolution_kernel, x.device, tiles, tiles.grid(batch * channels * each), n_tiles=batch * channels * each,
+        _convolution_kernel, x.device, tiles, tiles.grid(n_tiles), copy, n_tiles=n_tiles,
         channels=channels, height=height, width=width, top=top, left=left, down=down, across=across,
         out_height=out_height, out_width=out_width, TALL=tall, WIDE=wide, COLS=tiles.cols,
     ), each  # fmt: skip
@@ -72,10 +74,10 @@ def _outputs(x: Tensor, weight: Tensor, bias: Maybe, seen: Maybe, window: Window
     "convolution(Tensor x, Tensor weight, Tensor? bias, Tensor? seen, SymInt[] window) -> (Tensor, Tensor?)", _outputs
 )
 def _launch(x: Tensor, weight: Tensor, bias: Maybe, seen: Maybe, window: Window) -> Any:
-    launch, each = _plan(rt.spec(x), rt.spec(weight), (bias is None, seen is None), tuple(window))
+    launch, each = _plan(tuple(map(rt.spec, (x, weight, bias, seen))), tuple(window))
     out, dw = _outputs(x, weight, bias, seen, window)
     parts = None if dw is None else x.new_zeros((*x.shape[:2], each, *dw.shape[1:]), dtype=torch.float32)
-    launch(*(t if t is None else t.contiguous() for t in (x, weight, bias, seen)), out, parts)
+    launch(x, weight, bias, seen, out, parts)
     return out, None if parts is None else dw.copy_(parts.sum((0, 2)))
 
 
@@ -94,5 +96,5 @@ class _Convolution(torch.autograd.Function):
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Maybe, window: Window) -> Tensor:
-    """For tensors of one dtype that the kernels take, and an x that is 0 above its diagonal."""
+    """For tensors of one dtype that the kernels take. x is not read above its diagonal."""
     return rt.apply(_Convolution, x, weight, bias, window)

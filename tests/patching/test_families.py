@@ -68,7 +68,8 @@ def test_routed_experts(device, launches, name, experts):
     report = liger_kernels.patch(ours)
     assert_same_step(ours, plain, batch(name, device))
     own_gate = name == "gpt_oss"
-    assert any(part.endswith("mlp.experts") for part in (report.left if own_gate else report.swapped))
+    layers = "model.language_model.layers" if name == "qwen3_vl_moe" else "model.layers"
+    assert f"{layers}.0.mlp.experts" in (report.left if own_gate else report.swapped)
     assert ("_glu_kernel" in launches) != own_gate
     assert ("_embedding_kernel" in launches) == ("glu, with routing" in report.swapped.values())
     assert ("_embedding_kernel" in launches) == (not own_gate and experts is None)

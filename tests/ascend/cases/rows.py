@@ -5,15 +5,21 @@ import torch
 from liger_kernels.nn.attention import liger_fused_neighborhood_attention, liger_multi_token_attention
 from liger_kernels.nn.rows import liger_softmax, liger_sparsemax
 from liger_kernels.ops.embedding import sum_by_index
+from liger_kernels.ops.softmax import probabilities
 
 from .case import Case
 
 
 def causal(new, size, sparse):
+    """The kernels of multi-token attention where the convolution is torch's. A size is (tokens, rows of zeros)."""
+    return probabilities(new(1, size[0], size[0]), sparse, size[1])
+
+
+def depthwise(new, size, biased):
     """A size is the tokens, then the window's height and width."""
     tokens, *window = size
-    bias = new(1) if sparse else None
-    return liger_multi_token_attention(new(1, 1, tokens, tokens), new(1, 1, *window), bias, padding=1, sparse=sparse)
+    bias = new(1) if biased else None
+    return liger_multi_token_attention(new(1, 1, tokens, tokens), new(1, 1, *window), bias, padding=1)
 
 
 def embedding(new, rows, width):
@@ -27,7 +33,8 @@ def neighborhood(new, rows, size):
     return liger_fused_neighborhood_attention(q, k, v, window, dilation)
 
 
-SQUARES = [(2048, 6, 11), (1, 1, 1), (77, 2, 3), (4100, 3, 3)]
+SQUARES = [(2048, 5), (1, 0), (77, 1), (4100, 2)]
+CONVOLVED = [(2048, 6, 11), (1, 1, 1), (77, 2, 3), (4100, 3, 3)]
 WINDOWS = [(4, 128, 7, 1), (1, 1, 1, 1), (3, 88, 63, 4), (2, 1000, 3, 2)]  # heads, their size, kernel_size, dilation
 CASES = [
     Case("embedding", embedding, [4096, 1, 577, 32768]),
@@ -35,5 +42,7 @@ CASES = [
     Case("liger_sparsemax", lambda new, m, n: liger_sparsemax(new(m, n)), [4096, 1, 577, 32768]),
     Case("multi_token_attention", lambda new, _, size: causal(new, size, False), SQUARES),
     Case("multi_token_attention_sparse", lambda new, _, size: causal(new, size, True), SQUARES),
+    Case("multi_token_attention_depthwise", lambda new, _, size: depthwise(new, size, False), CONVOLVED),
+    Case("multi_token_attention_biased", lambda new, _, size: depthwise(new, size, True), CONVOLVED),
     Case("neighborhood_attention", neighborhood, WINDOWS),
 ]

@@ -22,16 +22,21 @@ def _lookup(new: Inputs) -> tuple[Tensor, Tensor]:
     return new(new.vocabulary, new.hidden), new.labels().clamp(min=0)
 
 
+def _multi_token(name: str, stride: int) -> Op:
+    return Op(
+        name,
+        lambda new: (new(new.batch, new.kv_heads, new.tokens, new.tokens), new(new.kv_heads, 1, 3, 3)),
+        lambda scores, weight: liger_multi_token_attention(scores, weight, None, stride, 1, groups=len(weight)),
+        lambda x, weight: F.conv2d(softmax.formula(x, False, 2), weight, None, stride, (0, 1), 1, len(weight)).tril(),
+    )
+
+
 OPS = [
     Op("LigerEmbeddingFunction", _lookup, LigerEmbeddingFunction.apply, lambda w, ids: F.embedding(ids, w)),
     Op("liger_softmax", lambda new: (new.rows(new.hidden),), liger_softmax, lambda x: x.softmax(-1)),
     Op("liger_sparsemax", _coarse, liger_sparsemax, partial(softmax.formula, sparse=True, above=None)),
-    Op(
-        "liger_multi_token_attention",
-        lambda new: (new(new.batch, new.kv_heads, new.tokens, new.tokens), new(new.kv_heads, 1, 3, 3)),
-        lambda scores, weight: liger_multi_token_attention(scores, weight, padding=1, groups=len(weight)),
-        lambda x, weight: F.conv2d(softmax.formula(x, False, 2), weight, padding=(0, 1), groups=len(weight)).tril(),
-    ),
+    _multi_token("liger_multi_token_attention", 1),
+    _multi_token("liger_multi_token_attention[strided]", 2),  # here the convolution is torch's
     Op(
         "liger_fused_neighborhood_attention",
         lambda new: tuple(new.rows(new.heads, new.head_size).transpose(1, 2) for _ in "qkv"),

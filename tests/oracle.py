@@ -5,7 +5,6 @@ import contextlib
 import torch
 
 from liger_kernels._runtime import Launch
-from liger_kernels.nn import LigerEmbeddingFunction
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -69,7 +68,7 @@ def assert_accurate(got, eager, exact, name="result", precision=None):
         assert error <= slack * max(2 * allowed, ulps * eps * size), f"{name}: {error=:.3g} {allowed=:.3g} {size=:.3g}"
 
 
-def check(ours, eager, *inputs, exact=None, kernels=True, precision=None):
+def check(ours, eager, *inputs, exact=None, kernels=True, forward_kernel=True, precision=None):
     """Values, dtypes and every gradient; nothing of the caller's is overwritten; a second backward gives the same bits.
 
     `exact` stands in for `eager` in fp64 where that one casts to fp32 inside. `precision` is the eps of a
@@ -83,8 +82,7 @@ def check(ours, eager, *inputs, exact=None, kernels=True, precision=None):
         upstream = [torch.randn(y.shape).to(y) for y in got]
         kept = [dy.clone() for dy in upstream]
         got_grads = gradients(got, inputs, upstream)
-    has_forward_kernel = kernels and ours is not LigerEmbeddingFunction.apply
-    assert bool(forward) == has_forward_kernel, f"kernels launched: {names}"
+    assert bool(forward) == (kernels and forward_kernel), f"kernels launched: {names}"
     if kernels and got_grads and got[0].dim():  # a scalar loss may form its gradients in the forward
         assert len(names) > forward, "the backward launched no kernel"
     for again, first in zip(gradients(got, inputs, upstream), got_grads, strict=True):
@@ -106,6 +104,11 @@ def check(ours, eager, *inputs, exact=None, kernels=True, precision=None):
         assert a.dtype == b.dtype, name
         assert_accurate(a, b, c, name, precision)
     return got
+
+
+def check_row(op, inputs, dtype):
+    """`check` of a row of the check's table, on inputs that were made for `dtype`."""
+    return check(op.ours, op.eager, *inputs, forward_kernel=op.forward_kernel, precision=torch.finfo(dtype).eps)
 
 
 def strided(tensor, layout):

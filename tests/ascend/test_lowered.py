@@ -9,7 +9,7 @@ import torch
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.table import OPS
 
-from ..oracle import as_tuple, check
+from ..oracle import as_tuple, check, check_row
 from . import kernels, needs
 
 needs.ascend_compilers()
@@ -33,7 +33,7 @@ def test_against_the_oracle(target, op, tiling):
     buffer, sizes = TILINGS[tiling]
     target("Ascend910B1", buffer)
     with running_lowered():
-        check(op.ours, op.eager, *op.inputs(sizes), precision=torch.finfo(sizes.dtype).eps)
+        check_row(op, op.inputs(sizes), sizes.dtype)
 
 
 def test_a_kernel_that_is_not_run_fails_the_oracle(target):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from liger_kernels._check.inputs import Inputs
 from liger_kernels._check.table import OPS
 
-from ..oracle import DTYPES, LAYOUTS, as_tuple, check, strided
+from ..oracle import DTYPES, LAYOUTS, as_tuple, check_row, strided
 
 widths = st.one_of(st.integers(8, 300), st.sampled_from([16, 63, 64, 65, 128, 129, 256, 257]))
 sizes = st.builds(
@@ -54,6 +54,6 @@ def test_an_op_is_right_and_repeats(op, sizes, chip, data, device, target):
     target(*chip)
     torch.manual_seed(0)
     inputs = [placed(value) for value in op.inputs(sizes)]
-    first = check(op.ours, op.eager, *inputs, precision=torch.finfo(sizes.dtype).eps)
+    first = check_row(op, inputs, sizes.dtype)
     for again, before in zip(as_tuple(op.ours(*inputs)), first, strict=True):
         assert torch.equal(again, before), "a second call differs"

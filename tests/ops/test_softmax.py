@@ -140,7 +140,14 @@ def test_embedding(device, dtype, index_dtype):
     def exact(weight, indices):
         return F.one_hot(indices.long(), 11).to(weight) @ weight
 
-    check(rows.LigerEmbeddingFunction.apply, lambda w, i: F.embedding(i, w), weight, indices, exact=exact)
+    check(
+        rows.LigerEmbeddingFunction.apply,
+        lambda w, i: F.embedding(i, w),
+        weight,
+        indices,
+        exact=exact,
+        forward_kernel=False,
+    )
     assert rows.LigerEmbeddingFunction.apply(weight, indices[:0]).shape == (0, 5, 6)
 
 
@@ -151,7 +158,12 @@ def test_embedding_of_frequent_indices(device, tiling, padding_idx):
     indices = torch.arange(9).repeat_interleave(counts)[torch.randperm(301)].to(device)
     table = randn(10, 300, device=device)
     check(
-        rows.LigerEmbeddingFunction.apply, lambda w, i, padding: F.embedding(i, w, padding), table, indices, padding_idx
+        rows.LigerEmbeddingFunction.apply,
+        lambda w, i, padding: F.embedding(i, w, padding),
+        table,
+        indices,
+        padding_idx,
+        forward_kernel=False,
     )
 
 

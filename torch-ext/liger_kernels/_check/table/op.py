@@ -15,6 +15,7 @@ class Op(NamedTuple):
     ours: Callable[..., Any]
     eager: Callable[..., Any]  # also the reference, when given wider dtypes, so it must not cast them down
     fused: Callable[..., Any] | None = None  # takes the torch_npu module, then the inputs
+    forward_kernel: bool = True  # False where only the backward launches one
 
 
 def wide(x: Tensor) -> Tensor:

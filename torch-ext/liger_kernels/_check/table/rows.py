@@ -32,7 +32,13 @@ def _multi_token(name: str, stride: int) -> Op:
 
 
 OPS = [
-    Op("LigerEmbeddingFunction", _lookup, LigerEmbeddingFunction.apply, lambda w, ids: F.embedding(ids, w)),
+    Op(
+        "LigerEmbeddingFunction",
+        _lookup,
+        LigerEmbeddingFunction.apply,
+        lambda w, ids: F.embedding(ids, w),
+        forward_kernel=False,
+    ),
     Op("liger_softmax", lambda new: (new.rows(new.hidden),), liger_softmax, lambda x: x.softmax(-1)),
     Op("liger_sparsemax", _coarse, liger_sparsemax, partial(softmax.formula, sparse=True, above=None)),
     _multi_token("liger_multi_token_attention", 1),

@@ -16,8 +16,7 @@ OVERLAY := .envs/transformers-5.17/.ready
 EXTRA_TESTS :=
 PYTEST_ARGS :=
 -include tests/ascend/gate.mk
--include tests/compat/legs.mk
--include tests/patching/legs.mk
+-include $(sort $(wildcard tests/*/legs.mk))
 
 $(VENV): pyproject.toml scripts/environment.py
 	$(BASE_PYTHON) scripts/environment.py venv

@@ -5,7 +5,7 @@ from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import CrossEntropyOutput, liger_cross_entropy, liger_fused_linear_cross_entropy
-from .losses.log_probs import LogProbs, linear_log_probs
+from .losses.log_probs import DetailedLogProbs, LogProbs, linear_log_probs
 from .nn import (
     LigerCrossEntropyLoss,
     LigerFusedLinearCrossEntropyLoss,
@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyOutput",
+    "DetailedLogProbs",
     "LigerCrossEntropyLoss",
     "LigerForCausalLMLoss",
     "LigerFusedLinearCrossEntropyLoss",

@@ -84,6 +84,28 @@ def checked_labels(
     return labels, count()
 
 
+def checked_ids(name: str, ids: Tensor | None, target: Tensor, vocabulary: int, *, wait: bool) -> Tensor:
+    """Some token ids for each target, padded with -1, as (tokens, k) in int64. None gives k = 0.
+
+    Unless the host may `wait` for the device, a bad id is a device assertion.
+    """
+    if ids is None:
+        return target.new_empty((target.numel(), 0), dtype=torch.int64)
+    if not isinstance(ids, Tensor) or ids.dtype not in _LABEL_DTYPES:
+        raise TypeError(f"{name} must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
+    if ids.dim() == 0 or ids.shape[:-1] != target.shape:
+        raise ValueError(f"{name} must have target's shape, {tuple(target.shape)}, and one more axis, not {ids.shape}")
+    if ids.device != target.device:
+        raise ValueError(f"{name} is on {ids.device}, but target is on {target.device}")
+    rows = ids.reshape(target.numel(), ids.shape[-1]).long()
+    bad = (rows < -1) | (rows >= vocabulary)
+    if not may_wait(ids.device) or not (wait or ids.device.type == "cpu"):
+        torch._assert_async(~bad.any(), f"{name} holds an id that is neither in the vocabulary nor -1")
+    elif bad.any():
+        raise ValueError(f"{name} holds {rows[bad][0].item()}, which is neither in [0, {vocabulary}) nor -1")
+    return rows.masked_fill(bad, -1)
+
+
 def foresee(labels: Any, ignore_index: int) -> Callable[[int], bool]:
     """Counts the labels ahead of the loss. The result tells, for a vocabulary's size, if the loss should wait for them.
 

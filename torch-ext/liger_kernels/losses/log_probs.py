@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_number
 from ..ops._chunks import MAX_BYTES
+from ..ops.linear_details import Request, linear_details
 from ..ops.linear_stats import linear_stats
-from ..ops.token_stats import ARGMAX, ENTROPY, LOG_PROB, LSE
-from ._inputs import checked_head
+from ..ops.token_stats import ARGMAX, ENTROPY, LOG_PROB, LSE, TOTAL, scaled_and_capped
+from ._inputs import checked_head, checked_ids
 
 
 class LogProbs(NamedTuple):
@@ -21,6 +23,31 @@ class LogProbs(NamedTuple):
     argmax: Tensor | None
 
 
+class DetailedLogProbs(NamedTuple):
+    """`LogProbs` and three more, for a call that asks for one of these. `log_sum_sq_probs` has no gradient."""
+
+    log_probs: Tensor
+    logsumexp: Tensor
+    entropy: Tensor | None
+    argmax: Tensor | None
+    mean_logits: Tensor | None
+    log_sum_sq_probs: Tensor | None
+    score_log_probs: Tensor | None
+
+
+def _label_then_rivals(support: Tensor, labels: Tensor) -> Tensor:
+    """Each token's label, then the rest of its support. A repeat becomes -1, like the padding."""
+    ids = support.sort(-1).values
+    repeated = ids == F.pad(ids, (1, 0), value=-1)[:, :-1]
+    return torch.cat((labels[:, None].long(), ids.masked_fill(repeated | (ids == labels[:, None]), -1)), 1)
+
+
+def _log_prob_of_first(logits: Tensor, is_member: Tensor) -> Tensor:
+    """From the others' odds, which keep their precision when the first is all but certain."""
+    log_odds = (logits[:, 1:] - logits[:, :1]).masked_fill(~is_member[:, 1:], -1e30).logsumexp(-1)
+    return F.logsigmoid(-log_odds)
+
+
 def linear_log_probs(
     input: Tensor,
     weight: Tensor,
@@ -29,28 +56,78 @@ def linear_log_probs(
     *,
     temperature: float = 1.0,
     softcap: float | None = None,
+    logit_scale: float = 1.0,
     ignore_index: int = -100,
     return_entropy: bool = False,
     return_argmax: bool = False,
+    return_mean_logits: bool = False,
+    return_log_sum_sq_probs: bool = False,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
     accum_dtype: torch.dtype | None = None,
     max_bytes: int = MAX_BYTES,
     skip_ignored: bool = True,
-) -> LogProbs:
+) -> LogProbs | DetailedLogProbs:
     """`log_softmax(F.linear(input, weight, bias) / temperature)` at `target`, without ever holding all the logits.
 
-    `input` is (..., width) and `target` is (...). `softcap` applies `softcap * tanh(logits / softcap)` first, as the
-    model would, and the temperature divides the result. An ignored token gets zeros, and -1 as its argmax.
+    `input` is (..., width) and `target` is (...). As in a model, the logits are first multiplied by `logit_scale`
+    and then become `softcap * tanh(logits / softcap)`; the temperature divides the result. An ignored token gets
+    zeros, and -1 as its argmax.
+
+    `support_ids` and `score_ids` are (..., k), padded with -1. With the first, a log-probability is normalised over
+    those tokens and the target, as after top-k or top-p sampling; the other statistics stay the whole vocabulary's.
+    The second asks for those tokens' log-probabilities too, under the same normalisation and 0 at the padding.
+
     The last three arguments are those of `liger_fused_linear_cross_entropy`.
     """
     check_number("temperature", temperature, 0, closed=False)
+    check_number("logit_scale", logit_scale)
     if softcap is not None:
         check_number("softcap", softcap, 0, closed=False)
     head = checked_head(input, weight, target, bias, None, ignore_index, skip_ignored, accum_dtype, max_bytes)
-    options = (1 / temperature, (softcap or 0.0) / temperature, return_entropy, False, return_argmax)
-    stats = linear_stats(head, accum_dtype, max_bytes, options)
+    scale, cap = logit_scale / temperature, (softcap or 0.0) / temperature
+    options = (scale, cap, return_entropy, return_mean_logits, return_argmax)
+    labels, vocabulary = head.labels, weight.shape[0]
+    log_sum_sq_probs = score_log_probs = None
 
-    def column(index: int) -> Tensor:
-        return stats[:, index].clone().view(target.shape)
+    if support_ids is None and score_ids is None and not return_log_sum_sq_probs:
+        stats = linear_stats(head, accum_dtype, max_bytes, options)
+        log_probs = stats[:, LOG_PROB]
+    else:
+        scored = checked_ids("score_ids", score_ids, target, vocabulary, wait=skip_ignored)
+        support = checked_ids("support_ids", support_ids, target, vocabulary, wait=skip_ignored)
+        if support_ids is not None:
+            support = _label_then_rivals(support, labels)
+        ids, widths = torch.cat((support, scored), 1), [support.shape[1], scored.shape[1]]
+        request = Request(options, return_log_sum_sq_probs, accum_dtype, max_bytes)
+        details = linear_details(head, ids.clamp(min=0), request)
+        is_read = (ids >= 0) & (labels >= 0)[:, None]
+        chosen = scaled_and_capped(details.chosen_logits.where(is_read, 0), scale, cap)
+        support_logits, scored_logits = chosen.split(widths, 1)
+        in_support, is_scored = is_read.split(widths, 1)
 
-    argmax = column(ARGMAX).long().where(head.labels.view(target.shape) >= 0, -1) if return_argmax else None
-    return LogProbs(column(LOG_PROB), column(LSE), column(ENTROPY) if return_entropy else None, argmax)
+        stats = details.stats
+        if support_ids is None:
+            log_probs = stats[:, LOG_PROB]
+            scores = scored_logits - stats[:, LSE, None]
+        else:
+            log_probs = _log_prob_of_first(support_logits, in_support)
+            scores = scored_logits - support_logits[:, :1] + log_probs[:, None]
+        if score_ids is not None:
+            score_log_probs = scores.where(is_scored, 0).view(score_ids.shape)
+        if return_log_sum_sq_probs:
+            log_sum_sq_probs = details.log_sum_squares.detach().view(target.shape)
+
+    def per_token(column: Tensor) -> Tensor:
+        return column.clone().view(target.shape)
+
+    usual = LogProbs(
+        log_probs=per_token(log_probs),
+        logsumexp=per_token(stats[:, LSE]),
+        entropy=per_token(stats[:, ENTROPY]) if return_entropy else None,
+        argmax=stats[:, ARGMAX].long().where(labels >= 0, -1).view(target.shape) if return_argmax else None,
+    )
+    if not (return_mean_logits or return_log_sum_sq_probs or score_ids is not None):
+        return usual
+    mean_logits = (stats[:, TOTAL] / vocabulary).view(target.shape) if return_mean_logits else None
+    return DetailedLogProbs(*usual, mean_logits, log_sum_sq_probs, score_log_probs)

@@ -18,7 +18,9 @@ LSE = 1  # log-sum-exp of z
 LSE_SQUARED = 2
 ENTROPY = 3  # on request
 TOTAL = 4  # on request: the sum of z, with class weights if there are any
-ARGMAX = 7  # on request. Columns 5 and 6 keep max(z) and LSE - max(z) apart for the backward; none has a gradient.
+TOP = 5  # max(z). The kernel alone gives this and the next, and neither has a gradient.
+LOG_SUM = 6  # LSE - max(z)
+ARGMAX = 7  # on request, without a gradient
 COLUMNS = 8
 
 #: scale, soft cap (0 for none), then whether to find ENTROPY, TOTAL and ARGMAX
@@ -26,12 +28,15 @@ Options = tuple[float, float, bool, bool, bool]
 OPTIONS_SCHEMA = "float scale, float softcap, bool entropy, bool total, bool argmax"
 
 
+def scaled_and_capped(logits: Tensor, scale: float, softcap: float) -> Tensor:
+    z = logits * scale
+    return softcap * torch.tanh(z / softcap) if softcap else z
+
+
 def formula(logits: Tensor, labels: Tensor, class_weight: Maybe, options: Options) -> Tensor:
     scale, softcap, entropy, total, argmax = options
     live = labels[:, None] >= 0
-    z = logits.to(torch.promote_types(logits.dtype, torch.float32)).where(live, 0) * scale
-    if softcap:
-        z = softcap * torch.tanh(z / softcap)
+    z = scaled_and_capped(logits.to(torch.promote_types(logits.dtype, torch.float32)).where(live, 0), scale, softcap)
     log_p, lse = z.log_softmax(-1), z.logsumexp(-1)
     columns = [torch.zeros_like(lse)] * COLUMNS
     columns[:3] = log_p.gather(1, labels.clamp(min=0).long()[:, None])[:, 0], lse, lse.clamp(-1e19, 1e19).square()

@@ -230,7 +230,7 @@ def test_an_npu_without_triton_ascend_gets_the_install_line(card, patch, triton)
 
 def test_a_launch_goes_to_the_tensor_s_card_every_time_and_touches_no_cuda(card, patch):
     """Triton takes the current card's current stream unless it is given one, and warns of num_warps on Ascend."""
-    patch.setattr("liger_kernels._runtime.launch._SHORT_CUT", True, raising=False)
+    patch.setattr("liger_kernels._runtime.launch.INTERPRETED", False)
     launch, x = Launch(card, NPU, Tiles(1, 16, 36), 36, n=5), torch.ones(4)
     launch(x)
     launch(x)

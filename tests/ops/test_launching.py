@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from torch.autograd import forward_ad
 
 import liger_kernels as lk
+from liger_kernels import _runtime
 from liger_kernels._runtime import launch
 
 from ..oracle import randn
@@ -61,21 +63,63 @@ def test_one_plan_serves_aligned_and_unaligned_tensors(device):
         torch.testing.assert_close(lk.rms_norm(x), F.rms_norm(x, (64,), eps=1e-6))
 
 
+@pytest.fixture
+def through_triton(monkeypatch):
+    """The device of each launch that did not take the short cut, from fresh plans."""
+    devices, guard = [], launch.device_guard
+    monkeypatch.setattr(launch, "device_guard", lambda device: devices.append(device) or guard(device))
+    _runtime.reset()
+    yield devices
+    _runtime.reset()
+
+
+def with_gradient(op, x):
+    y = op(x)
+    return y, torch.autograd.grad(y, x, y.detach().cos())[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(torch.version.hip), reason="the short cut is for NVIDIA's launcher")
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize("name", OPS)
+def test_the_short_cut_is_taken_and_gives_triton_s_bits(device, launches, through_triton, monkeypatch, name, dtype):
+    first, second = (randn(4, 2, 3, 8, dtype=dtype, device=device) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "find_short_cut", lambda kernel, device_index: None)
+        want = with_gradient(OPS[name], second)
+    assert len(through_triton) == len(launches) > 0
+    with_gradient(OPS[name], first)
+    through_triton.clear()
+    launches.clear()
+    got = with_gradient(OPS[name], second)
+    assert launches and not through_triton
+    assert all(map(torch.equal, got, want))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chain", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_profiler_that_starts_late_sees_every_launch(device, chain):
+    x, seen, hooks = torch.randn(4, 64, device=device), [], getattr(triton.knobs.runtime, chain)
+    lk.rms_norm(x)
+    hooks.add(seen.append)
+    try:
+        lk.rms_norm(x)
+        lk.rms_norm(x)
+    finally:
+        hooks.remove(seen.append)
+    assert [told.get()["name"] for told in seen] == ["norm_forward_kernel"] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OPS)
-def test_it_launches_on_the_tensor_s_device(device, monkeypatch, name):
-    x = randn(2, 2, 3, 8, device=device)
-    want, guarded, guard = OPS[name](x), [], launch.device_guard
-    monkeypatch.setattr(launch, "device_guard", lambda device: guarded.append(device) or guard(device))
-    OPS[name](x)
-    assert not guarded or not launch._SHORT_CUT
-
+def test_it_launches_on_the_tensor_s_device(device, launches, through_triton, monkeypatch, name):
     class AnotherIsCurrent:  # as the launcher sees torch
         version, _C = torch.version, type("C", (), {"_cuda_getDevice": lambda: device.index + 1})
 
     monkeypatch.setattr(launch, "torch", AnotherIsCurrent)
-    assert torch.equal(OPS[name](x), want)
-    assert set(guarded) == {device}
+    x = randn(2, 2, 3, 8, device=device)
+    assert torch.equal(OPS[name](x), OPS[name](x))
+    assert through_triton == [device] * len(launches)
 
 
 @pytest.mark.gpu

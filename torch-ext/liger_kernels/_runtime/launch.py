@@ -1,5 +1,6 @@
 """Launching a kernel with little work on the host."""
 
+import os
 from collections.abc import Callable, Sequence
 from subprocess import CalledProcessError
 from typing import Any
@@ -7,11 +8,9 @@ from typing import Any
 import torch
 
 from .device import chip, device_guard
-from .language import INTERPRETED, triton
+from .language import INTERPRETED
 from .plan import Tiles
-
-# The compiled launcher's calling convention is private to Triton, so only versions run on a GPU take the short cut.
-_SHORT_CUT = triton is not None and not INTERPRETED and triton.__version__.startswith("3.6.")
+from .short_cut import ShortCut, find_short_cut
 
 
 def _killed_by_signal(error: BaseException | None) -> bool:
@@ -35,6 +34,15 @@ def despite_crashes(function: Callable[..., Any], *arguments: Any, **named: Any)
     return function(*arguments, **named)
 
 
+def _compiler_options(device: torch.device, tiles: Tiles) -> dict[str, int | bool]:
+    if chip(device).backend == "npu":
+        return {}
+    if "TRITON_DEFAULT_FP_FUSION" in os.environ:  # the user's choice
+        return {"num_warps": tiles.warps}
+    # Triton 3.9 warns unless it is told whether to fuse a multiplication with an addition, and 3.10 is not to fuse.
+    return {"num_warps": tiles.warps, "enable_fp_fusion": True}
+
+
 class Launch:
     """A kernel with its grid and all its arguments but the tensors, which come first in its signature.
 
@@ -48,22 +56,36 @@ class Launch:
     ) -> None:
         self.kernel, self.device, self.programs, self.copy = kernel, device, programs, copy
         self.arguments = tuple(arguments[name] for name in kernel.arg_names[len(kernel.arg_names) - len(arguments) :])
-        self.options = {} if chip(device).backend == "npu" else {"num_warps": tiles.warps}
-        self._compiled: tuple[Any, ...] | None = None
+        self.options = _compiler_options(device, tiles)
+        self._short_cut: ShortCut | None = None
 
     def __call__(self, *tensors: Any) -> None:
         if self.copy:
             tensors = tuple(t.contiguous() if i in self.copy else t for i, t in enumerate(tensors))
-        if self._compiled is not None:
-            launch, index, fixed, hooks = self._compiled
-            pointers, bits = [], 0
+        cut = self._short_cut
+        if (  # all in line, since a decoding step is bound by this path
+            cut is not None
+            and not (cut.enter_hooks.calls or cut.exit_hooks.calls or cut.compilation_knobs.instrumentation_mode)
+            and cut.runtime_knobs.launch_enter_hook is cut.enter_hooks
+            and cut.runtime_knobs.launch_exit_hook is cut.exit_hooks
+            and torch._C._cuda_getDevice() == cut.device_index
+        ):
+            values = []
             for tensor in tensors:
-                pointer = 0 if tensor is None else tensor.data_ptr()
-                bits |= pointer
-                pointers.append(pointer)
-            if not (bits & 15 or hooks) and torch._C._cuda_getDevice() == index:
-                stream = torch._C._cuda_getCurrentRawStream(index)
-                launch(self.programs, 1, 1, stream, *fixed, *pointers, *self.arguments)
+                if tensor is None:
+                    values.append(0)
+                    continue
+                pointer = tensor.data_ptr()
+                if pointer & 15:  # it needs another compilation
+                    break
+                values.append(pointer)
+            else:
+                stream = torch._C._cuda_getCurrentRawStream(cut.device_index)
+                if cut.packs_arguments:
+                    values += self.arguments
+                    cut.launch(self.programs, 1, 1, stream, *cut.settings, values)
+                else:
+                    cut.launch(self.programs, 1, 1, stream, *cut.settings, *values, *self.arguments)
                 return
         if self.programs:
             self._through_triton(tensors)
@@ -76,14 +98,6 @@ class Launch:
             if self.device.type == "cpu" and "active drivers" in str(error):
                 raise RuntimeError("with LIGER_KERNELS_TARGET, CPU tensors also need TRITON_INTERPRET=1") from error
             raise
-        if _SHORT_CUT and self.device.type == "cuda" and not torch.version.hip:
-            self._remember(compiled, tensors)
-
-    def _remember(self, compiled: Any, tensors: Sequence[Any]) -> None:
-        run, hooks = compiled.run, getattr(triton.knobs.runtime.launch_enter_hook, "calls", None)
-        aligned = all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
-        if aligned and hooks is not None and not (run.global_scratch_size or run.profile_scratch_size):
-            scratch, profiler = (None, None), (None, None, None)
-            flags = (run.launch_cooperative_grid, run.launch_pdl)
-            fixed = (compiled.function, *flags, *scratch, compiled.packed_metadata, *profiler)
-            self._compiled = (run.launch, self.device.index, fixed, hooks)
+        if self.device.type == "cuda" and not (torch.version.hip or INTERPRETED) and compiled is not None:
+            if all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors):
+                self._short_cut = find_short_cut(compiled, self.device.index)

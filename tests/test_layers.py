@@ -21,6 +21,8 @@ from liger_kernels._register import LAYER_OF_HOOK
 from .oracle import assert_accurate, check, randn
 
 BF16, FP32 = torch.bfloat16, torch.float32
+#: test_hooked_classes.py checks what the warning says.
+falls_back = pytest.mark.filterwarnings("ignore:liger_kernels runs")
 
 
 def swapped(module, layer):
@@ -114,6 +116,7 @@ UNKNOWN_NORMS = {
 
 
 @pytest.mark.parametrize("body", UNKNOWN_NORMS)
+@falls_back
 def test_an_unknown_norm_runs_as_it_was(device, launches, body):
     module = norm_of(type("Norm", (nn.Module,), {"forward": UNKNOWN_NORMS[body]}), device, FP32, gain=3)
     x = randn(7, 2, 64, device=device)
@@ -132,6 +135,7 @@ def test_a_known_norm_in_other_words_is_recognised_under_autocast_and_no_grad(de
     assert launches == ["norm_forward_kernel"]
 
 
+@falls_back
 def test_what_only_the_original_accepts(device):
     module = norm_of(LlamaRMSNorm, device, FP32)
     module.weight = nn.Parameter(torch.randn(2, 64, device=device))
@@ -143,6 +147,7 @@ def test_what_only_the_original_accepts(device):
     assert torch.equal(swapped(gated, layers.LigerRMSNormGated)(x, x), gated(x, x))
 
 
+@falls_back
 def test_an_unknown_rotary_body_runs_as_it_was(device, launches):
     from kernels import use_kernel_forward_from_hub
 
@@ -161,6 +166,7 @@ MLP_LAYERS = [layers.LigerSwiGLUMLP, layers.LigerGEGLUMLP, layers.LigerTiledSwiG
 @pytest.mark.parametrize("layer", MLP_LAYERS)
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh", "relu"])
 @pytest.mark.parametrize("cls", [LlamaMLP, Phi3MLP])
+@falls_back
 def test_an_mlp_keeps_its_activation(device, launches, cls, activation, layer):
     config = types.SimpleNamespace(hidden_size=8, intermediate_size=24, hidden_act=activation, mlp_bias=True)
     module = cls(config).to(device)
@@ -185,6 +191,7 @@ def test_a_tiled_mlp_keeps_nothing_as_wide_as_its_middle(device):
         lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x.float())) * self.up_proj(x.float())).to(x.dtype),
     ],
 )
+@falls_back
 def test_an_unknown_mlp_runs_as_it_was(device, launches, forward):
     config = types.SimpleNamespace(hidden_size=8, intermediate_size=24, hidden_act="silu", mlp_bias=False)
     module, x = type("MLP", (LlamaMLP,), {"forward": forward})(config).to(device), randn(3, 8, device=device)

@@ -1,6 +1,7 @@
 """Which of the known computations a class's forward is. One hook name hides several, so each is probed once.
 
-Every answer is a tuple of constants, which torch.compile takes as it stands, or None for an unknown body.
+Every answer is a tuple of constants, which torch.compile takes as it stands, or None for an unknown body. The
+`examine_*` functions give the answer together with the reason for a None. Nothing here warns.
 """
 
 import inspect
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ._hooks import has_global_hooks, is_watched
-from ._probe import in_isolation, noise, run, same, stand_in
+from ._probe import Finding, UnknownBody, examine, noise, run, run_with_matmuls, same, stand_in
 from .ops._tiles import ACTIVATIONS
 from .ops.norm import formula as norm_formula
 from .ops.rope import formula as rope_formula
@@ -21,7 +22,13 @@ from .ops.rope import promoted
 
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+_OTHER_DTYPE = "its result has another dtype than the kernels give"
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
+_KNOWN_LOSSES = (
+    ("transformers.loss.loss_utils", "ForCausalLMLoss"),
+    (f"{__package__}.losses.causal_lm", "LigerForCausalLMLoss"),
+)
+_ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations")
 _ACTIVATION_CLASSES = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
@@ -41,16 +48,16 @@ ACTIVATION_KEYS = {name: name for name in ("silu", "gelu", "quick_gelu", "sigmoi
 }
 
 
-def _once(probe: Callable[..., Any]) -> Callable[..., Any]:
-    known: dict[Any, Any] = {}
+def _once(probe: Callable[..., Any]) -> Callable[..., Finding]:
+    known: dict[Any, Finding] = {}
 
-    def body(owner: Any, *switches: bool) -> Any:
+    def finding(owner: Any, *switches: bool) -> Finding:
         key = owner, owner.forward, switches  # a class may be given another forward
         if key not in known:
-            known[key] = in_isolation(probe, owner, *switches)
+            known[key] = examine(probe, owner, *switches)
         return known[key]
 
-    return body
+    return finding
 
 
 def _probe_norm(cls: Any, *with_scale: bool) -> tuple[str, float | None, str, bool, str | None] | None:
@@ -70,15 +77,21 @@ def _probe_norm(cls: Any, *with_scale: bool) -> tuple[str, float | None, str, bo
         return got, ours, read, [t for t in (x, used, gate) if t is not None]
 
     got, ours, read, inputs = trial((3, 16), FP32, FP32)
+    if len(read.intersection(EPS_NAMES)) != 1:
+        raise UnknownBody(f"it does not take its eps from one of the attributes {', '.join(EPS_NAMES)}")
     (eps_name,) = read.intersection(EPS_NAMES)
-    offset = next(offset for offset in (0.0, 1.0) if same(got, ours(offset), *inputs))
+    offset = next((offset for offset in (0.0, 1.0) if same(got, ours(offset), *inputs)), None)
+    if offset is None:
+        return None
     got, ours, _, inputs = trial((2, 3, 5, 24), FP32, FP32, "sigmoid" if "activation" in read else "silu")
     if not same(got, ours(offset), *inputs):
         return None
     got, ours, *_ = trial((8, 64), BF16, BF16)
     rounding = max(("llama", "gemma"), key=lambda rounding: (got == ours(offset, rounding)).sum().item())
     dtypes = (got.dtype, trial((2, 16), BF16, FP32)[0].dtype, trial((2, 16), FP32, BF16)[0].dtype)
-    promotes = {(BF16, FP32, FP32): True, (BF16, BF16, FP32): False}[dtypes]
+    promotes = {(BF16, FP32, FP32): True, (BF16, BF16, FP32): False}.get(dtypes)
+    if promotes is None:
+        raise UnknownBody(_OTHER_DTYPE)
     activation = "activation" if "activation" in read else None
     return eps_name, offset if "weight" in read else None, rounding, promotes, activation
 
@@ -86,9 +99,14 @@ def _probe_norm(cls: Any, *with_scale: bool) -> tuple[str, float | None, str, bo
 def original_function(cls: Any) -> Any:
     """The function that kernels wrapped in this module class, or None for a class that was written as one."""
     forward = cls.forward
-    if "func" in forward.__code__.co_freevars:
+    if cls.__name__ == "Func" and "func" in forward.__code__.co_freevars:  # a decorator may have a `func` too
         return forward.__closure__[forward.__code__.co_freevars.index("func")].cell_contents
     return None
+
+
+def written_forward(cls: Any) -> Any:
+    """What the class's author wrote: its forward, or the function that kernels wrapped."""
+    return original_function(cls) or cls.forward
 
 
 def probe_rotary(function: Any, *head: Any) -> tuple[bool, bool, bool, bool, bool, str, int] | None:
@@ -114,7 +132,10 @@ def probe_rotary(function: Any, *head: Any) -> tuple[bool, bool, bool, bool, boo
 
     first, second = ((1, (2,)), (2, (2,))) if axis_parameter else ((-2, (2,)), (-2, ()))
     styles = (style for style in itertools.product((False, True), repeat=4) if style[1] or not style[0])
-    style = next(style for style in styles if agrees(12, 12, *first, *style) and agrees(32, 32, *second, *style))
+    matches = (style for style in styles if agrees(12, 12, *first, *style) and agrees(32, 32, *second, *style))
+    style = next(matches, None)
+    if style is None:
+        return None
     halved, per_pair, interleaved, reverse = style
     partial = agrees(20, 8, *first, *style)
     mixes = ((BF16, BF16, FP32), (BF16, FP32, BF16), (FP32, BF16, BF16))
@@ -124,7 +145,9 @@ def probe_rotary(function: Any, *head: Any) -> tuple[bool, bool, bool, bool, boo
         (BF16, BF16, BF16, BF16, FP32, FP32): "q",
     }
     width = 6 if per_pair and not halved else 12
-    rule = rules[tuple(y.dtype for mix in mixes for y in trial(12, width, first[0], mix)[-1])]
+    rule = rules.get(tuple(y.dtype for mix in mixes for y in trial(12, width, first[0], mix)[-1]))
+    if rule is None:
+        raise UnknownBody(_OTHER_DTYPE)
     axis = -2 if axis_parameter is None else axis_parameter.default
     return halved, partial, per_pair, interleaved, reverse, rule, axis if isinstance(axis, int) else 1
 
@@ -154,8 +177,8 @@ def _probe_mlp(cls: Any) -> tuple[bool, str | None, str | None] | None:
         down_proj=lambda x: affine(x, down, 3),
         **dict.fromkeys(_ACTIVATION_NAMES, activate),
     )
-    if run(cls.forward, module, x.to(BF16)).dtype != BF16 or dtypes != {BF16}:  # it casts on the way
-        return None
+    if run(cls.forward, module, x.to(BF16)).dtype != BF16 or dtypes != {BF16}:
+        raise UnknownBody("it changes the dtype on the way")
     got = run(cls.forward, module, x)
     attribute = next(iter(read.intersection(_ACTIVATION_NAMES)), None)
     candidates: dict[Any, Any] = {None: torch.tanh} if attribute else ACTIVATIONS
@@ -168,19 +191,59 @@ def _probe_mlp(cls: Any) -> tuple[bool, str | None, str | None] | None:
     return None
 
 
-_norm, _rotary, _mlp = _once(_probe_norm), _once(_probe_rotary), _once(_probe_mlp)
+def _home_of(function: Any) -> tuple[str, str]:
+    """The module, and the class or function in it, where this was written."""
+    return getattr(function, "__module__", ""), getattr(function, "__qualname__", "").partition(".")[0]
+
+
+def _probe_activation(cls: Any) -> str | None:
+    """`glu`'s name for it."""
+    function = original_function(cls)
+    module_name, class_name = _home_of(function or cls.forward)
+    if module_name in _ACTIVATION_MODULES and class_name in _ACTIVATION_CLASSES:
+        return _ACTIVATION_CLASSES[class_name]
+
+    def trial(x: Tensor) -> Tensor:
+        return run(function, x) if function else run(cls.forward, stand_in(cls)[0], x)
+
+    if trial(noise(2, 8, dtype=BF16)).dtype != BF16:
+        raise UnknownBody(_OTHER_DTYPE)
+    x = noise(3, 5, 16)
+    return next((name for name, formula in ACTIVATIONS.items() if same(trial(x), formula(x), x)), None)
+
+
+def _probe_linear(cls: Any) -> str | None:
+    x, weight, bias = noise(2, 3, 8), noise(5, 8, seed=1), noise(5, seed=2)
+    module, _ = stand_in(cls, weight=weight, bias=bias)
+    got = run_with_matmuls(cls.forward, module, x)
+    narrow = stand_in(cls, weight=weight.to(BF16), bias=bias.to(BF16))[0]
+    if run_with_matmuls(cls.forward, narrow, x.to(BF16)).dtype != BF16:
+        raise UnknownBody(_OTHER_DTYPE)
+    formulas = {"linear": x @ weight.T + bias, "linear without a bias": x @ weight.T}
+    return next((name for name, want in formulas.items() if same(got, want, x, weight)), None)
+
+
+def examine_loss(cls: type) -> Finding:
+    """A loss has special cases, such as ignored labels, so no trial could prove two the same."""
+    if _home_of(written_forward(cls)) in _KNOWN_LOSSES:
+        return Finding("causal")
+    return Finding(None, "it is not transformers' ForCausalLMLoss, and a trial cannot prove two losses the same")
+
+
+examine_norm, examine_rotary, examine_mlp = _once(_probe_norm), _once(_probe_rotary), _once(_probe_mlp)
+examine_activation, examine_linear = _once(_probe_activation), _once(_probe_linear)
 
 
 @torch.compiler.assume_constant_result
 def norm_body(cls: type) -> Any:
     """The name of its eps, the weight's offset (None without a weight), the rounding, whether the weight's dtype
     promotes the result, and the attribute that names the gate's activation."""
-    return _norm(cls)
+    return examine_norm(cls).body
 
 
 def switched_norm_body(cls: type, with_scale: bool) -> Any:
     """The same for a class whose `with_scale` says whether it has a weight."""
-    return _norm(cls, with_scale)
+    return examine_norm(cls, with_scale).body
 
 
 def norm_arguments(module: Any, body: tuple[Any, ...], dtype: Any, activation: str = "silu") -> tuple[Any, Any]:
@@ -201,7 +264,7 @@ def rotary_body(cls: type) -> Any:
     """Whether it reads only the tables' first halves and lets channels beyond the tables pass; whether the tables are
     per pair, the pairs interleaved and the turn reversed; whose dtype the results take ("promoted", "own" or "q");
     and the default `unsqueeze_dim`."""
-    return _rotary(cls)
+    return examine_rotary(cls).body
 
 
 def rotary_arguments(body: tuple[Any, ...], q: Any, k: Any, cos: Tensor, sin: Tensor, axis: int | None) -> Any:
@@ -221,7 +284,7 @@ def rotary_arguments(body: tuple[Any, ...], q: Any, k: Any, cos: Tensor, sin: Te
 @torch.compiler.assume_constant_result
 def mlp_body(cls: type) -> Any:
     """Whether gate and up share a projection, the attribute that holds the activation, or else the activation."""
-    return _mlp(cls)
+    return examine_mlp(cls).body
 
 
 def mlp_activation(module: Any, body: tuple[Any, ...]) -> Any:
@@ -235,7 +298,7 @@ def activation_of(function: Any) -> str | None:
     if function is nn.functional.silu:
         return "silu"
     cls = type(function)
-    if cls.__module__ not in ("torch.nn.modules.activation", "transformers.activations"):
+    if cls.__module__ not in _ACTIVATION_MODULES:
         return None
     hooked = function._forward_hooks or function._forward_pre_hooks or function._backward_hooks
     if has_global_hooks() or ((hooked or function._backward_pre_hooks) and is_watched(function)):

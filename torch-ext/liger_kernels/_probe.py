@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,13 +29,22 @@ _SHAPE_HELPERS = (("transformers.models.llama4.modeling_llama4", "reshape_for_br
 
 
 class UnknownBody(BaseException):
-    """Not an Exception, so that neither `hasattr` nor a handler in the probed code swallows it."""
+    """Says why. Not an Exception, so that neither `hasattr` nor a handler in the probed code swallows it."""
+
+
+class Finding(NamedTuple):
+    body: Any  # what the probe returned, or None for an unknown body
+    why_unknown: str = ""
 
 
 class _SmoothOnly(TorchDispatchMode):
+    def __init__(self, also: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.allowed = _SMOOTH.union(also)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ not in _SMOOTH:
-            raise UnknownBody
+        if func.overloadpacket.__name__ not in self.allowed:
+            raise UnknownBody(f"it uses the operation `{func.overloadpacket.__name__}`")
         return func(*args, **(kwargs or {}))
 
 
@@ -49,8 +58,8 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 def _require_straight(function: Any, seen: tuple[Any, ...] = ()) -> None:
     """Neither the function nor a helper that it names may branch or store anything but locals."""
     if not isinstance(function, FunctionType):
-        raise UnknownBody
-    if function in seen or function.__module__.split(".")[0] == "torch":
+        raise UnknownBody(f"it is a {type(function).__name__}, not a Python function")
+    if function in seen or (function.__module__ or "").split(".")[0] == "torch":
         return
     if (function.__module__, function.__name__) in _SHAPE_HELPERS:
         return
@@ -59,9 +68,9 @@ def _require_straight(function: Any, seen: tuple[Any, ...] = ()) -> None:
         instructions = [each for each in dis.get_instructions(code) if each.opname != "TO_BOOL"]
         for last, this in itertools.pairwise(instructions):
             if "_IF_" in this.opname and not (last.opname == "LOAD_ATTR" and last.argval in _SWITCHES):
-                raise UnknownBody
+                raise UnknownBody(f"`{function.__code__.co_name}` branches")
             if this.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
-                raise UnknownBody
+                raise UnknownBody(f"`{function.__code__.co_name}` assigns to an attribute, an item or a global")
         named += [function.__globals__.get(name) for name in code.co_names]
     for helper in named:
         if isinstance(helper, FunctionType):
@@ -78,6 +87,8 @@ def stand_in(cls: type, **attributes: Any) -> tuple[Any, set[str]]:
                 read.add(name)
                 return attributes[name]
             method = inspect.getattr_static(cls, name, None)
+            if not isinstance(method, FunctionType):
+                raise UnknownBody(f"it reads the attribute `{name}`")
             _require_straight(method)
             return MethodType(method, self)
 
@@ -90,6 +101,12 @@ def run(function: Any, *arguments: Any, **named: Any) -> Any:
         return function(*arguments, **named)
 
 
+def run_with_matmuls(function: Any, *arguments: Any) -> Any:
+    _require_straight(function)
+    with _SmoothOnly(also=("t", "transpose", "permute", "mm", "addmm")):
+        return function(*arguments)
+
+
 def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> torch.Tensor:
     """Not from `torch.randn`, which DeepSpeed replaces for all threads while it builds a model."""
     generator = torch.Generator().manual_seed(seed)
@@ -98,20 +115,30 @@ def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> tor
 
 def same(got: torch.Tensor, want: torch.Tensor, *inputs: torch.Tensor) -> bool:
     """In value and in gradient, which differs where a body detaches something."""
-    if got.shape != want.shape:
+    if got.shape != want.shape or not got.requires_grad:
         return False
     upstream = noise(*got.shape, seed=9)
-    first, second = ((y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True)) for y in (got, want))
+    first, second = (
+        (y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True, materialize_grads=True)) for y in (got, want)
+    )
     return all((a - b).norm() <= 3e-6 * b.norm() for a, b in zip(first, second, strict=True))
 
 
-def in_isolation(probe: Callable[..., T], *arguments: Any) -> T | None:
-    """The probe's result, or None for an unknown body.
+def examine(probe: Callable[..., object], *arguments: Any) -> Finding:
+    """The probe's result, or the reason why it has none.
 
     It gets a thread of its own, where the caller's autocast, grad mode, default device and dispatch modes are off.
     """
     with ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(probe, *arguments).result()
-        except (UnknownBody, Exception):
-            return None
+            body = pool.submit(probe, *arguments).result()
+        except UnknownBody as unknown:
+            return Finding(None, str(unknown))
+        except Exception as error:
+            return Finding(None, f"a trial on small CPU tensors ends in {error!r}")
+    return Finding(body, "it matches none of the kernels' formulas" if body is None else "")
+
+
+def in_isolation(probe: Callable[..., T], *arguments: Any) -> T | None:
+    """The probe's result, or None for an unknown body."""
+    return examine(probe, *arguments).body

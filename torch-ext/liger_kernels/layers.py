@@ -2,7 +2,8 @@
 
 kernelize binds a layer's forward to the module that it replaces, so `self` is that module and `type(self).forward`
 is its original. Each forward finds out what the original computes, returns the same in the same dtype, and runs
-the original where it does not know the body. A layer that is used by itself computes what its docstring says.
+the original, with one warning, where it does not know the body. A layer computes what its docstring says when it is
+used by itself, and when the original is only a placeholder.
 """
 
 from typing import Any
@@ -11,16 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._bodies import (
-    ACTIVATION_KEYS,
-    mlp_activation,
-    mlp_body,
-    norm_arguments,
-    norm_body,
-    original_function,
-    rotary_arguments,
-    rotary_body,
+from ._bodies import ACTIVATION_KEYS, mlp_activation, norm_arguments, original_function, rotary_arguments
+from ._choice import (
+    choose_mlp,
+    choose_norm,
+    choose_rotary,
+    holds_a_place,
+    may_replace_activation,
+    may_replace_linear,
+    may_replace_loss,
+    warn_once,
 )
+from ._runtime import check_choice
 from .losses.causal_lm import LigerForCausalLMLoss
 from .ops.glu import activated, glu
 from .ops.norm import norm
@@ -52,13 +55,28 @@ class _Layer(nn.Module):
     can_torch_compile = True
 
 
-def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = None) -> Any:
+def _has_no_original(module: nn.Module) -> bool:
+    return isinstance(module, _Layer) or holds_a_place(type(module))
+
+
+def _require(module: nn.Module, *attributes: str | None) -> None:
+    """Called once reading one of them has failed, to say what the formula needs."""
+    needed = [name for name in attributes if name is not None]
+    missing = [name for name in needed if not hasattr(module, name)]
+    if missing and _has_no_original(module):
+        raise AttributeError(
+            f"{type(module).__name__} has no `{'` and no `'.join(missing)}`. Without a forward of its own it gets the "
+            f"layer's formula, which reads `{'`, `'.join(needed)}`"
+        ) from None
+
+
+def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = None, **named: Any) -> Any:
     """Runs what the layer replaced. It may broadcast what our op `refused`; if not, ours is the clearer error."""
-    if refused is not None and isinstance(module, _Layer):
+    if refused is not None and _has_no_original(module):
         raise refused
     function = original_function(type(module))
     try:
-        return function(*arguments) if function else type(module).forward(module, *arguments)
+        return function(*arguments, **named) if function else type(module).forward(module, *arguments, **named)
     except RuntimeError:
         if refused is None:
             raise
@@ -66,14 +84,24 @@ def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = N
 
 
 def _norm(module: Any, x: Tensor, gate: Tensor | None, own: tuple[Any, ...]) -> Tensor:
-    body = own if isinstance(module, _Layer) else norm_body(type(module))
+    body = own if isinstance(module, _Layer) else choose_norm(type(module), own)
     arguments = (x,) if gate is None else (x, gate)
     if body is None:
         return _original(module, *arguments)
-    activation = ACTIVATION_KEYS.get(getattr(module, body[-1])) if body[-1] else "silu"
+    eps_name, _, _, _, activation_name = body
+    try:
+        key = getattr(module, activation_name) if activation_name else "silu"
+        activation = ACTIVATION_KEYS.get(key)
+        dtype = getattr(x, "dtype", None)  # `norm` names a bad x
+        weight, options = norm_arguments(module, body, dtype, activation or "")
+    except AttributeError:
+        _require(module, "weight", eps_name, activation_name)
+        raise
     if activation is None:
+        if _has_no_original(module):
+            check_choice(ACTIVATION_KEYS, activation=key)
+        warn_once(type(module), f"the kernels do not have its activation, {key}")
         return _original(module, *arguments)
-    weight, options = norm_arguments(module, body, getattr(x, "dtype", None), activation)  # `norm` names a bad x
     try:
         return norm(x, None, gate, weight, None, options)
     except ValueError as error:
@@ -99,9 +127,9 @@ class LigerRMSNormGated(_Layer):
 
     def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         if gate is None:
-            return _original(
-                self, hidden_states, refused=ValueError("gate must be a tensor") if isinstance(self, _Layer) else None
-            )
+            if _has_no_original(self):
+                raise ValueError("gate must be a tensor")
+            return _original(self, hidden_states)
         return _norm(self, hidden_states, gate, ("variance_epsilon", 0.0, "llama", False, "activation"))
 
 
@@ -112,7 +140,7 @@ class liger_rotary_pos_emb_layer(_Layer):
     """For the `rotary_pos_emb` hook: Llama's `apply_rotary_pos_emb`."""
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None) -> Any:
-        body = _LLAMA_ROTARY if isinstance(self, _Layer) else rotary_body(type(self))
+        body = _LLAMA_ROTARY if isinstance(self, _Layer) else choose_rotary(type(self), _LLAMA_ROTARY)
         arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
         if body is None:
             return _original(self, *arguments)
@@ -129,33 +157,43 @@ def liger_rotary_pos_emb(
     return rope(q, k, cos, sin, unsqueeze_dim, promote=True)
 
 
-def _mlp(module: Any, x: Tensor, own: str) -> Tensor:
-    body = (False, None, own) if isinstance(module, _Layer) else mlp_body(type(module))
+_SWIGLU, _GEGLU = (False, None, "silu"), (False, None, "gelu_tanh")
+
+
+def _mlp(module: Any, x: Tensor, own: tuple[bool, None, str]) -> Tensor:
+    body = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
     if body is None:
         return _original(module, x)
-    packed, activation = body[0], mlp_activation(module, body)
+    packed, activation_name, _ = body
+    activation = mlp_activation(module, body)
     if activation is None:
+        warn_once(type(module), f"its `{activation_name}` is an activation that the kernels do not have, or has hooks")
         return _original(module, x)
-    halves = (module.gate_up_proj(x),) if packed else (module.gate_proj(x), module.up_proj(x))
-    return module.down_proj(glu(*halves, activation=activation))
+    try:
+        halves = (module.gate_up_proj(x),) if packed else (module.gate_proj(x), module.up_proj(x))
+        down_proj = module.down_proj
+    except AttributeError:
+        _require(module, "gate_proj", "up_proj", "down_proj")
+        raise
+    return down_proj(glu(*halves, activation=activation))
 
 
 class LigerSwiGLUMLP(_Layer):
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`. In another module's place it keeps that module's activation."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _mlp(self, x, "silu")
+        return _mlp(self, x, _SWIGLU)
 
 
 class LigerGEGLUMLP(_Layer):
     """The same with GELU's tanh form."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _mlp(self, x, "gelu_tanh")
+        return _mlp(self, x, _GEGLU)
 
 
-def _tiled_mlp(module: Any, x: Tensor, own: str) -> Tensor:
-    if not isinstance(module, _Layer) and mlp_body(type(module)) is None:  # it may mix the tokens
+def _tiled_mlp(module: Any, x: Tensor, own: tuple[bool, None, str]) -> Tensor:
+    if not isinstance(module, _Layer) and choose_mlp(type(module), own) is None:  # it may mix the tokens
         return _original(module, x)
     if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
         shards = 1
@@ -168,22 +206,29 @@ class LigerTiledSwiGLUMLP(_Layer):
     """`LigerSwiGLUMLP` for long sequences: it keeps only its input for the backward, and pays a second forward."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _tiled_mlp(self, x, "silu")
+        return _tiled_mlp(self, x, _SWIGLU)
 
 
 class LigerTiledGEGLUMLP(_Layer):
     """The same for `LigerGEGLUMLP`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _tiled_mlp(self, x, "gelu_tanh")
+        return _tiled_mlp(self, x, _GEGLU)
 
 
 class LigerLinear(_Layer):
-    """`F.linear` with `weight` and `bias`. That keeps only its input, so tiling would save nothing."""
+    """`F.linear` with `weight`, and `bias` if there is one. That keeps only its input, so tiling would save nothing."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not (isinstance(self, _Layer) or may_replace_linear(type(self))):
+            return _original(self, input)
         module: Any = self
-        return F.linear(input, module.weight, module.bias) if isinstance(self, _Layer) else _original(self, input)
+        try:
+            weight = module.weight
+        except AttributeError:
+            _require(module, "weight")
+            raise
+        return F.linear(input, weight, getattr(module, "bias", None))
 
 
 class LigerForCausalLMLossLayer(_Layer):
@@ -203,9 +248,14 @@ class LigerForCausalLMLossLayer(_Layer):
         **kwargs: Any,
     ) -> Any:
         head = hidden_states, lm_head_weight, lm_head_bias
-        return LigerForCausalLMLoss(
-            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, *head, **kwargs
-        )
+        arguments = logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, *head
+        if isinstance(self, _Layer) or may_replace_loss(type(self)):
+            return LigerForCausalLMLoss(*arguments, **kwargs)
+        return _original(self, *arguments, **kwargs)
+
+
+def _computes(module: nn.Module, activation: str) -> bool:
+    return isinstance(module, _Layer) or may_replace_activation(type(module), activation)
 
 
 # torch has one kernel each for SiLU and the two GELUs. It runs at the memory's speed and launches quicker than Triton.
@@ -215,25 +265,25 @@ class LigerSiLU(_Layer):
     """For the `SiLU` hook."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.silu(input)
+        return F.silu(input) if _computes(self, "silu") else _original(self, input)
 
 
 class LigerGELU(_Layer):
     """For the `GeLU` hook."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.gelu(input)
+        return F.gelu(input) if _computes(self, "gelu") else _original(self, input)
 
 
 class LigerGELUTanh(_Layer):
     """For the `GeluTanh`, `NewGELU` and `FastGELU` hooks, which spell out the same function."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.gelu(input, approximate="tanh")
+        return F.gelu(input, approximate="tanh") if _computes(self, "gelu_tanh") else _original(self, input)
 
 
 class LigerQuickGELU(_Layer):
     """For the `QuickGELU` hook."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return activated(input, "quick_gelu")
+        return activated(input, "quick_gelu") if _computes(self, "quick_gelu") else _original(self, input)

@@ -1,6 +1,7 @@
 """The same tests run on an NPU, on a GPU, and in Triton's interpreter where there is neither."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,21 @@ ACCELERATED = any(hasattr(torch, kind) and getattr(torch, kind).is_available() f
 if not ACCELERATED:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before the package is imported
     torch.set_num_threads(1)
+
+KERNELS_CI = Path(__file__).parent / "kernels_ci"
+
+
+def pytest_configure(config):
+    # kernel-builder's test runner does not see our pyproject.toml.
+    if not any(line.startswith("kernels_ci:") for line in config.getini("markers")):
+        config.addinivalue_line("markers", "kernels_ci: loads a build through get_kernel")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """pytest imports a file before it reads its marks, and kernel-builder's runner lacks what the others import."""
+    if config.getoption("markexpr") == "kernels_ci" and not collection_path.is_relative_to(KERNELS_CI):
+        return True
+    return None
 
 
 def pytest_runtest_setup(item):

@@ -1,9 +1,7 @@
-import threading
-
 import pytest
 
 from .harness import KERNELS_OF_TRANSFORMERS, ROOT, build_project, stack_path
-from .mock_hub import TOKEN, MockHub
+from .mock_hub import running_hub
 
 
 @pytest.fixture
@@ -18,21 +16,10 @@ def stack(request):
 
 @pytest.fixture
 def hub():
-    with MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with running_hub() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def hub_variables(hub, tmp_path):
-    """The environment that points a process at the mock, with an empty cache and none of the user's tokens."""
-    home = tmp_path / "huggingface"
-    return {
-        "HF_ENDPOINT": hub.url,
-        "HF_TOKEN": TOKEN,
-        "HF_HOME": home,
-        "HF_HUB_CACHE": home / "hub",
-        "HF_HUB_DISABLE_TELEMETRY": "0",  # With telemetry off, kernels 0.16 sends a malformed User-Agent.
-        "no_proxy": "127.0.0.1",
-    }
+    return hub.variables(tmp_path / "huggingface")

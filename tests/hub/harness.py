@@ -13,6 +13,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "torch-ext"
 PROGRAMS = Path(__file__).parent / "programs"
+PUBLISH = ROOT / "scripts" / "publish.py"
 REPO_ID = "kernels-community/liger_kernels"
 KERNELS_OF_TRANSFORMERS = {"5.27": "0.19", "5.17": "0.16"}
 
@@ -39,15 +40,31 @@ def stack_path(transformers):
     return [overlay]
 
 
+def loader_path(kernels):
+    """The directories to put on PYTHONPATH for a release of kernels that has a list under environments/."""
+    directory = ROOT / ".envs" / f"kernels-{kernels}"
+    if not (directory / ".ready").exists():
+        unavailable(f"kernels {kernels} is not installed; `make hub-environments` installs it")
+    return [directory]
+
+
+def require_publishing_client():
+    if release("huggingface_hub") < (2, 0):
+        unavailable("publishing to a kernel repo needs huggingface_hub 2")
+
+
 def python(*arguments, path=(), cwd=None, fails=False, **variables):
-    """Run Python and return all that it printed. It has no Hub unless HF_ENDPOINT or HF_HUB_OFFLINE is given."""
+    """Run Python and return all that it printed. It has no Hub unless HF_ENDPOINT or HF_HUB_OFFLINE is given.
+
+    A variable that is given as None is unset.
+    """
     env = {name: value for name, value in os.environ.items() if name not in ("LOCAL_KERNELS", "KERNELS_CACHE")}
     inherited = [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
     env["PYTHONPATH"] = os.pathsep.join([*map(str, path), *inherited])
     env["HF_HUB_OFFLINE"] = "0" if "HF_ENDPOINT" in variables else "1"
     if not torch.accelerator.is_available():
         env["TRITON_INTERPRET"] = "1"
-    env |= {name: str(value) for name, value in variables.items()}
+    env = {name: str(value) for name, value in (env | variables).items() if value is not None}
     result = subprocess.run(
         [sys.executable, *map(str, arguments)], env=env, cwd=cwd, capture_output=True, text=True, timeout=900
     )

@@ -1,13 +1,10 @@
 """With a stand-in for torch_npu, `kernels` picks Ascend's variant and the layers swap. No kernel runs."""
 
-import sys
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 
 import kernels
-import torch
 from kernels import LayerRepository, Mode, get_kernel, kernelize, use_kernel_mapping
+from stand_in import stand_in_for_an_npu
 from transformers import AutoModelForCausalLM
 from watch import assert_swaps_in_both_modes, save_small_llama
 
@@ -16,14 +13,7 @@ REPO_ID = "kernels-community/liger_kernels"
 save_small_llama("model")
 model = AutoModelForCausalLM.from_pretrained("model", use_kernels=False)
 
-torch.version.cuda = torch.version.hip = torch.version.xpu = None  # Ascend's stack is built on torch for the CPU.
-if torch._C._get_privateuse1_backend_name() != "npu":
-    torch.utils.rename_privateuse1_backend("npu")
-    for name in ("torch_npu", "torch_npu.utils", "torch_npu.utils.collect_env"):
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__spec__ = ModuleSpec(name, None)
-    sys.modules["torch_npu.utils.collect_env"].get_cann_version = lambda: "8.5.0"
-
+stand_in_for_an_npu()
 package = get_kernel(REPO_ID, version=1)
 variant = "torch-npu" if kernels.__version__.startswith("0.16.") else "torch-cann"
 assert Path(package.__file__).parent.name == variant, package.__file__

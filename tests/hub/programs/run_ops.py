@@ -1,16 +1,10 @@
-"""Run two ops of the repo id in argv, or else of the installed package, and print its version and path."""
-
-import importlib
-import sys
+"""Run two ops of the installed package, and print its version and path."""
 
 import torch
 from torch.nn import functional as F
 from watch import assert_close, assert_ran, best_device, launches
 
-if sys.argv[1:]:
-    package = importlib.import_module("kernels").get_kernel(sys.argv[1], version=1)
-else:
-    package = importlib.import_module("liger_kernels")
+import liger_kernels as package
 
 x = torch.randn(3, 40, device=best_device(), requires_grad=True)
 with launches(package) as record:

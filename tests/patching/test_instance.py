@@ -240,9 +240,9 @@ def test_kernelize(device, launches, patch_first):
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         kernels.kernelize(ours, mode=kernels.Mode.TRAINING, device=device.type)
     if not patch_first:
-        assert "kernelize" in liger_kernels.patch(ours).left["model.norm"]
+        assert not liger_kernels.patch(ours).left
     assert assert_same_step(ours, plain, inputs).logits is None
-    assert (launches.count("norm_forward_kernel"), launches.count("rope_kernel")) == (5, 2)
+    assert (launches.count("norm_forward_kernel"), launches.count("norm_rope_kernel")) == (3, 2)
     liger_kernels.unpatch(ours)
     assert assert_same_step(ours, plain, inputs).logits is not None
 

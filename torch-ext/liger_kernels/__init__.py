@@ -24,7 +24,7 @@ from .ops.rope import (
     liger_multimodal_rotary_pos_emb,
     rope,
 )
-from .patching import patch, unpatch
+from .patching import last_step, patch, unpatch
 
 __version__ = "0.1.0"
 
@@ -44,6 +44,7 @@ __all__ = [
     "gated_rms_norm",
     "geglu",
     "glu",
+    "last_step",
     "layer_norm",
     "layers",
     "liger_cross_entropy",

@@ -45,30 +45,37 @@ def is_watched(module: nn.Module) -> bool:
     return False
 
 
-def is_bare(module: Any, harmless: str = "") -> bool:
-    """Whether a call runs the class's forward and nothing else, but for forward hooks from the `harmless` module."""
+def attachment(module: nn.Module, harmless: str = "") -> str | None:
+    """What a call runs beside the class's forward, other than forward hooks from the `harmless` module."""
     own = module.__dict__
-    if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"] or "forward" in own:
-        return False
+    if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return "has a hook"
     if own["_forward_hooks"] and not all(_origin(hook) == harmless for hook in own["_forward_hooks"].values()):
-        return False
-    return own.get("_compiled_call_impl") is None and not has_global_hooks()
+        return "has a hook"
+    if "forward" in own:
+        return "has a hook of accelerate's" if "_hf_hook" in own else "has a forward of its own"
+    if own.get("_compiled_call_impl") is not None:
+        return "is compiled by itself"
+    return "is seen by a global hook" if has_global_hooks() else None
 
 
-def parameters_of(module: nn.Module, names: Sequence[str]) -> list[Any] | None:
-    """The weight and the bias of each of these parts in turn, if all are linear layers that only call `F.linear`."""
+def parameters_of(module: nn.Module, names: Sequence[str]) -> list[Any] | str:
+    """The weight and the bias of each of these parts in turn, or why they are more than calls of `F.linear`."""
     found: list[Any] = []
-    # A checkpoint keeps nothing anyway, and its second forward stops short of the last matmul if that is on its own.
-    if torch.compiler.is_compiling() or is_checkpointed():
-        return None
+    if torch.compiler.is_compiling():
+        return "the compiler makes its own nodes"
     if torch._C._is_torch_function_mode_enabled():
         if any(type(mode).__name__ != "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack()):
-            return None
+            return "a TorchFunctionMode is active"
     if nn.Linear.forward is not LINEAR_FORWARD or nn.functional.linear is not torch._C._nn.linear:
-        return None
-    for linear in map(module._modules.get, names):
-        if type(linear) is not nn.Linear or not is_bare(linear):
-            return None
+        return "another tool has replaced torch's linear layer"
+    for name in names:
+        linear = module._modules.get(name)
+        if type(linear) is not nn.Linear:
+            return f"{name} is a {type(linear).__module__}.{type(linear).__name__}"
+        if attached := attachment(linear):
+            return f"{name} {attached}"
         own = linear._parameters  # FSDP1 replaces parameters with plain attributes
         found += (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (linear.weight, linear.bias)
-    return found
+    # A checkpoint keeps nothing anyway, and its second forward stops short of the last matmul if that is on its own.
+    return "non-reentrant checkpointing is on" if is_checkpointed() else found

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from . import layers
+from .patching.integrations.use_kernels import patch_on_use_kernels
 
 DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
 
@@ -41,17 +42,22 @@ class ImportedLayer:
         return self.layer
 
 
-def register_layers() -> None:
+def register_layers(*, hooks_only: bool = False) -> None:
     """Map every hook that this package has a layer for to that layer, on every device and in every mode.
 
     Call it before `kernels.kernelize(...)` or `from_pretrained(..., use_kernels=True)`. It holds for the process.
+    A transformers model that uses kernels also gets all that `patch` gives, unless `hooks_only` is set.
     """
+    if not isinstance(hooks_only, bool):
+        raise TypeError(f"hooks_only must be True or False, not {hooks_only!r}")
     try:
         from kernels import register_kernel_mapping
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("register_layers() needs the kernels package: pip install kernels") from error
 
     stock = _transformers_mapping()
+    if stock:
+        patch_on_use_kernels(not hooks_only)
     for hook, layer in LAYER_OF_HOOK.items():
         # The narrowest capability range wins in `kernels`, so the stock table's ranges are taken over one by one.
         entry = stock.setdefault(hook, {})

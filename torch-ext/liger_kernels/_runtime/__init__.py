@@ -12,7 +12,18 @@ from .device import (
     read_later,
     reset,
 )
-from .dispatch import AUTOGRAD, DIRECT, FORMULA, apply, first_order_only, is_checkpointed, opaque, retains_graph, route
+from .dispatch import (
+    AUTOGRAD,
+    DIRECT,
+    FORMULA,
+    apply,
+    first_order_only,
+    is_checkpointed,
+    opaque,
+    retains_graph,
+    route,
+    why_formula,
+)
 from .language import jit, tl
 from .launch import Launch
 from .matmul import add_product
@@ -57,4 +68,5 @@ __all__ = [
     "row_stride",
     "spec",
     "tl",
+    "why_formula",
 ]

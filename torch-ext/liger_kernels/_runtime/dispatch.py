@@ -36,6 +36,20 @@ def route(first: Any, *others: Any) -> int:
     return AUTOGRAD if differentiable and torch.is_grad_enabled() else DIRECT
 
 
+def why_formula(first: Any, *others: Any) -> str | None:
+    """Why `route` gives these tensors to the formula, or None if it does not."""
+    if route(first, *others) != FORMULA:
+        return None
+    for tensor in (first, *others):
+        if tensor is not None and type(tensor) not in _PLAIN:
+            return f"a {type(tensor).__name__} takes PyTorch's formula"
+        if tensor is not None and tensor.dtype not in _KERNEL_DTYPES:
+            return f"{tensor.dtype} takes PyTorch's formula"
+    if first.device.type not in KERNEL_DEVICES:
+        return f"a tensor on {first.device.type} takes PyTorch's formula"
+    return "forward-mode differentiation takes PyTorch's formula"
+
+
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply`. torch.compile refuses a tensor that is passed twice, so there a repeat becomes a view."""
     if not is_compiling():

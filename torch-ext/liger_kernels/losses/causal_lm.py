@@ -36,7 +36,8 @@ def LigerForCausalLMLoss(
     if shift_labels is None:
         if labels is None or labels.is_floating_point():
             raise TypeError("labels must be a tensor of integers, unless shift_labels is given")
-        check_shape(source.shape[:-1], labels=labels)
+        if source.shape[:-1] != (1, *labels.shape):  # a batch of one may have a bare row of labels
+            check_shape(source.shape[:-1], labels=labels)
         shift_labels = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
     elif shift_labels.dim() > 1 and source.dim() > 2:  # either may come flattened
         check_shape(source.shape[:-1], shift_labels=shift_labels)

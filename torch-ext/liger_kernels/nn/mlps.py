@@ -109,7 +109,7 @@ class LigerMLP(LigerSwiGLUMLP):
 
     def forward(self, x: Tensor) -> Tensor:
         linears = parameters_of(self, ("gate_proj", "up_proj", "down_proj"))
-        return super().forward(x) if linears is None else gated_mlp(x, linears, "silu")
+        return super().forward(x) if isinstance(linears, str) else gated_mlp(x, linears, "silu")
 
 
 class LigerGEGLUMLP(_MLP):

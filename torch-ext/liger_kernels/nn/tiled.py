@@ -42,7 +42,7 @@ class LigerTiledMLPFunction:
 def _tiled(body: Body, activation: str, module: Any, x: Tensor) -> Tensor:
     shards, rows = _shards(x, module.num_shards), x.flatten(0, -2)  # whole rows, so that no shard needs a copy
     linears = parameters_of(module, ("gate_proj", "up_proj", "down_proj"))
-    y = None if linears is None else sharded_mlp(rows, linears, activation, shards)
+    y = None if isinstance(linears, str) else sharded_mlp(rows, linears, activation, shards)
     y = apply_tiled_mlp(body, module, rows, shards) if y is None else y
     return y.view(*x.shape[:-1], y.shape[-1])
 

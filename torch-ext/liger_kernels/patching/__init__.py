@@ -9,6 +9,7 @@ from .liger_api import (
     _apply_liger_kernel_to_instance,
     stop_patching_new_models,
 )
+from .report import StepReport, last_step
 
 globals().update(APPLY_FUNCTIONS)
 
@@ -16,8 +17,10 @@ __all__ = [
     "MODEL_TYPE_TO_APPLY_LIGER_FN",
     "AutoLigerKernelForCausalLM",
     "PatchReport",
+    "StepReport",
     "_apply_liger_kernel",
     "_apply_liger_kernel_to_instance",
+    "last_step",
     "patch",
     "stop_patching_new_models",
     "unpatch",

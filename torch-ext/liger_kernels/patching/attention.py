@@ -15,8 +15,9 @@ from .._hooks import parameters_of
 from ..ops.sublayers import Linears
 from . import flow
 from .blocks import rms_of
-from .rotary import Unnormed, form_of, replacement, takes_norms
-from .swap import Forward, Left, Swap, constants_of, copied, redecorated
+from .record import enter, ran, skipped
+from .rotary import NORMED_ROPE, Unnormed, form_of, replacement, takes_norms
+from .swap import OTHER_CALL, Forward, Left, Swap, alias_for, constants_of, copied, redecorated
 
 _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
 # These modules hook and decorate attention, and never look at its input.
@@ -39,8 +40,13 @@ def _projection(name: str) -> Forward:
 
 def _head_norm(name: str) -> Forward:
     def method(self: Any, x: Tensor) -> Any:
-        rms = rms_of(self._modules.get(name), x.dtype, x.shape[-1]) if x.dim() > 2 else None
-        return getattr(self, name)(x) if rms is None or rms[0] is None else Unnormed(x, rms)
+        module = self._modules.get(name)
+        rms = rms_of(module, x.dtype, x.shape[-1]) if x.dim() > 2 else "has an input without heads"
+        if isinstance(rms, str) or rms[0] is None:
+            skipped(self, NORMED_ROPE, f"{name} {rms if isinstance(rms, str) else 'has no weight'}")
+            return getattr(self, name)(x)
+        ran(module, "rms_norm", x, rms[0])
+        return Unnormed(x, rms)
 
     return method
 
@@ -49,7 +55,7 @@ def _attention_forward(base: Any, rotaries: Sequence[str], projections: Sequence
     """The rotaries' aliases join the model's own globals, so that the forward still sees what others change there."""
     plain = base.forward
     source = inspect.unwrap(plain)
-    aliases = {name: f"_liger_{name}_{id(source.__globals__[name]):x}" for name in rotaries}
+    aliases = {name: alias_for(f"{name}_{id(source.__globals__[name]):x}") for name in rotaries}
     for name, alias in aliases.items():
         source.__globals__.setdefault(alias, replacement(source.__globals__, name))
     aliases |= {name: f"_liger_{name}" for name in (*projections, *norms)}
@@ -57,18 +63,25 @@ def _attention_forward(base: Any, rotaries: Sequence[str], projections: Sequence
     redirected = redecorated(plain, copied(source, source.__code__.replace(co_names=renamed), source.__closure__))
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        return (redirected if base.forward is plain else base.forward)(self, *inputs, **named)
+        if base.forward is not plain:
+            skipped(self, "rope", OTHER_CALL)
+            return base.forward(self, *inputs, **named)
+        enter(self, "rope", "it did not call a rotary function that we know")
+        return redirected(self, *inputs, **named)
 
     methods = {aliases[name]: _projection(name) for name in projections}
     vars(forward)["methods"] = methods | {aliases[name]: _head_norm(name) for name in norms}
     return forward
 
 
-def projections_of(module: nn.Module) -> tuple[Sequence[str], Linears] | None:
-    """The names and the parameters of attention's first linear layers, if it would take a `Projected`."""
+def projections_of(module: nn.Module) -> tuple[Sequence[str], Linears] | str:
+    """The names and the parameters of attention's first linear layers, or why it would not take a `Projected`."""
     constants = constants_of(module, _attention_forward, _RECORDER)
-    linears = None if constants is None else parameters_of(module, constants[1])
-    return (constants[1], linears) if constants and linears else None
+    if isinstance(constants, str):
+        return f"attention {constants}"
+    _, names, _ = constants
+    linears = parameters_of(module, names) if names else "attention does more with its input than project it"
+    return linears if isinstance(linears, str) else (names, linears)
 
 
 @functools.cache
@@ -97,7 +110,8 @@ def attention_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
         forward = forward.__wrapped__
     projections = flow.projections(source) if fuse and forward is source else ()
     norms = flow.head_norms(source, names[0]) if fuse and takes_norms(forms.get(names[0])) else ()
-    if not all((rms := rms_of(module._modules.get(name), torch.float32)) and rms[0] is not None for name in norms):
+    found = [rms_of(module._modules.get(name), torch.float32) for name in norms]
+    if any(isinstance(rms, str) or rms[0] is None for rms in found):
         norms = ()
     notes = [f"with {' and '.join(norms)}"] if norms else []
     notes += [f"but not {unknown}, which is not a known rotation"] if unknown else []

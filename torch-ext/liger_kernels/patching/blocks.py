@@ -26,16 +26,22 @@ from ..ops.glu import activated, glu
 from ..ops.norm import norm
 from ..ops.sublayers import Linears, Norm, gated_mlp
 from .experts import experts_swap
-from .swap import Forward, Left, Swap, constants_of
+from .record import ran, skipped
+from .swap import OTHER_CALL, Forward, Left, Swap, constants_of, plain_class, swap_of
 
 
-def rms_of(module: Any, dtype: torch.dtype, width: int | None = None) -> Norm | None:
-    """What the module would do to an input of that dtype and width, if it is our RMSNorm and may be fused."""
+def rms_of(module: Any, dtype: torch.dtype, width: int | None = None) -> Norm | str:
+    """What our RMSNorm would do to an input of that dtype and width, or why this module cannot be fused as one."""
     constants = constants_of(module, _rms_norm_forward)
-    if constants is None or constants[1] != 1:
-        return None
-    rms = norm_arguments(module, constants[0], dtype)
-    return rms if rms[0] is None or width is None or rms[0].shape == (width,) else None
+    if isinstance(constants, str):
+        return constants
+    body, n_inputs = constants
+    if n_inputs != 1:
+        return "is gated"
+    weight, options = norm_arguments(module, body, dtype)
+    if weight is None or width is None or weight.shape == (width,):
+        return weight, options
+    return "has a weight of another shape"
 
 
 def _rms_norm_forward(base: Any, body: tuple[Any, ...], n_inputs: int) -> Forward:
@@ -44,11 +50,14 @@ def _rms_norm_forward(base: Any, body: tuple[Any, ...], n_inputs: int) -> Forwar
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
         activation = ACTIVATION_KEYS.get(getattr(self, activation_name)) if activation_name else "silu"
         if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or base.forward is not plain:
+            skipped(self, "rms_norm", OTHER_CALL)
             return base.forward(self, *inputs, **named)
         weight, options = norm_arguments(self, body, inputs[0].dtype, activation)
         try:
+            ran(self, "rms_norm", *inputs, weight)
             return norm(inputs[0], None, inputs[1] if n_inputs == 2 else None, weight, None, options)
-        except ValueError:  # shapes that only PyTorch broadcasts
+        except ValueError:
+            skipped(self, "rms_norm", "only PyTorch broadcasts its shapes")
             return plain(self, *inputs)
 
     return forward
@@ -59,7 +68,9 @@ def _layer_norm_forward(base: Any) -> Forward:
 
     def forward(self: Any, input: torch.Tensor) -> Any:
         if base.forward is not plain or input.shape[-1:] != self.normalized_shape:
+            skipped(self, "layer_norm", OTHER_CALL)
             return base.forward(self, input)
+        ran(self, "layer_norm", input, self.weight)
         widened = not input.is_cpu and input.dtype != torch.float64 and autocast_dtype(input.device) is not None
         options = (self.eps, 0.0, "gemma", "silu", True, torch.float32 if widened else None)  # as autocast has it
         return norm(input, None, None, self.weight, self.bias, options)
@@ -87,12 +98,22 @@ def _projections(packed: bool) -> tuple[str, ...]:
     return ("gate_up_proj", "down_proj") if packed else ("gate_proj", "up_proj", "down_proj")
 
 
-def mlp_of(module: Any) -> tuple[Linears, str] | None:
-    """The module's linear layers and activation, if it is our gated MLP and may be fused."""
+def mlp_of(module: Any) -> tuple[Linears, str] | str:
+    """The linear layers and the activation of our gated MLP, or why this module cannot be fused as one."""
     constants = constants_of(module, _mlp_forward)
-    linears = None if constants is None else parameters_of(module, _projections(constants[0][0]))
-    activation = constants and linears and mlp_activation(module, constants[0])
-    return (linears, activation) if linears and activation else None
+    if isinstance(constants, str):
+        return f"the MLP {constants}"
+    body = constants[0]
+    linears = parameters_of(module, _projections(packed=body[0]))
+    if isinstance(linears, str):
+        return linears
+    activation = mlp_activation(module, body)
+    return (linears, activation) if activation else "the MLP's activation has a hook or no kernel"
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    swap = swap_of(module)
+    return swap is not None and swap.build is _mlp_forward
 
 
 def _mlp_forward(base: Any, body: tuple[Any, ...], fuse: bool) -> Forward:
@@ -101,27 +122,36 @@ def _mlp_forward(base: Any, body: tuple[Any, ...], fuse: bool) -> Forward:
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
         parts, activation = self._modules, mlp_activation(self, body)
         if named or len(inputs) != 1 or activation is None or base.forward is not plain:
+            skipped(self, "glu", OTHER_CALL if activation else "its activation has a hook or no kernel")
             return base.forward(self, *inputs, **named)
-        if fuse and (linears := parameters_of(self, _projections(packed))):
-            return gated_mlp(inputs[0], linears, activation)
-        if packed:
-            return parts["down_proj"](glu(parts["gate_up_proj"](*inputs), activation=activation))
-        return parts["down_proj"](glu(parts["gate_proj"](*inputs), parts["up_proj"](*inputs), activation=activation))
+        (x,) = inputs
+        if fuse and not isinstance(linears := parameters_of(self, _projections(packed)), str):
+            ran(self, "glu", x)
+            return gated_mlp(x, linears, activation)
+        gate, up = (parts["gate_up_proj"](x), None) if packed else (parts["gate_proj"](x), parts["up_proj"](x))
+        ran(self, "glu", gate, up)
+        return parts["down_proj"](glu(gate, up, activation=activation))
 
     return forward
 
 
 def for_compiler(module: Any) -> Forward:
     """The module's plain forward if it is our RMSNorm or gated MLP and may be fused, and else the module."""
-    ours = constants_of(module, _rms_norm_forward) or constants_of(module, _mlp_forward)
-    return partial(type(module)._liger_parts[1], module) if ours else module
+    for build in (_rms_norm_forward, _mlp_forward):
+        if not isinstance(constants_of(module, build), str):
+            return partial(plain_class(module).forward, module)
+    return module
 
 
 def _relu_squared_forward(base: Any) -> Forward:
     plain = base.forward
 
     def forward(self: Any, input: torch.Tensor) -> Any:
-        return activated(input, "relu2") if base.forward is plain and input.dim() else base.forward(self, input)
+        if base.forward is not plain or not input.dim():
+            skipped(self, "relu_squared", OTHER_CALL)
+            return base.forward(self, input)
+        ran(self, "relu_squared", input)
+        return activated(input, "relu2")
 
     return forward
 

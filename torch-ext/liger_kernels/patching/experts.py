@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._bodies import activation_of
-from .._runtime import FORMULA, route
+from .._runtime import why_formula
 from ..ops.experts import routed
 from ..ops.glu import glu
 from .flow import attributes
-from .swap import Forward, Left, Swap
+from .record import enter, ran, skipped
+from .swap import OTHER_CALL, Forward, Left, Swap
 
 _MOE = "transformers.integrations.moe"
 _GROUPED = ("auto", "grouped_mm", "batched_mm")
@@ -48,18 +49,32 @@ def _experts_forward(base: Any, fuse: bool) -> Forward:
 
     def _apply_gate(self: Any, both: Tensor) -> Any:
         activation = activation_of(self.act_fn) if base._apply_gate is plain_gate else None
-        return glu(both, activation=activation) if activation else base._apply_gate(self, both)
+        if not activation:
+            skipped(self, "glu", "its gate has been replaced, or its activation has a hook or no kernel")
+            return base._apply_gate(self, both)
+        ran(self, "glu", both)
+        return glu(both, activation=activation)
+
+    def routing_obstacle(self: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> str | None:
+        if named or len(inputs) != 3 or base.forward is not plain:
+            return OTHER_CALL
+        x, choices, shares = inputs
+        if x.dim() != 2 or shares.shape != choices.shape or choices.shape[:-1] != x.shape[:1] or not choices.numel():
+            return OTHER_CALL
+        if not _is_plain(self, plain):
+            return "its experts are more than transformers' grouped matmuls around the gate"
+        return why_formula(x, shares, self.gate_up_proj, self.down_proj)
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        if not (fuse and self.training) or torch.compiler.is_compiling() or named or len(inputs) != 3:
+        enter(self, "glu", "its experts_implementation does not call our activation")
+        if not (fuse and self.training) or torch.compiler.is_compiling():
+            return base.forward(self, *inputs, **named)
+        if obstacle := routing_obstacle(self, inputs, named):
+            skipped(self, "routing", obstacle)
             return base.forward(self, *inputs, **named)
         x, choices, shares = inputs
-        fits = x.dim() == 2 and shares.shape == choices.shape and choices.shape[:-1] == x.shape[:1] and choices.numel()
-        if not (fits and base.forward is plain and _is_plain(self, plain)):
-            return base.forward(self, *inputs)
         first, second = self.gate_up_proj, self.down_proj
-        if route(x, shares, first, second) == FORMULA:
-            return base.forward(self, *inputs)
+        ran(self, "routing", x)
         linear = functools.partial(sys.modules[_MOE]._grouped_linear, is_transposed=self.is_transposed)
         return routed(
             x, choices, shares, self.num_experts,

@@ -4,23 +4,39 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
 from .attention import attention_swap
 from .blocks import mlp_swap, norm_swap
+from .integrations import trl
+from .integrations.hub_layers import drop_layer, has_layer_that_gives_way
 from .layer import layer_swap
 from .loss import head_owner, loss_swap
+from .model import model_swap
+from .record import forget
 from .swap import Left, Swap, put, runs_class_forward, take_back
+from .switches import Switches, check_switches, is_model
 
 
 @dataclass
 class PatchReport:
-    """By module name ("" is the model): the kernel that each now runs, or why it stays as it was."""
+    """By module name ("" is the model): the kernel that each was given, or why it stays as it was.
+
+    An adapter or checkpointing can switch a fusion off later. `last_step` says what really ran.
+    """
 
     swapped: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def add(self, name: str, module: nn.Module, found: Swap | Left) -> None:
+        self.classes[name] = type(module).__name__
+        if isinstance(found, Left):
+            self.left[name] = found.reason
+        else:
+            self.swapped[name] = f"{found.switch}, {found.note}" if found.note else found.switch
 
     def __str__(self) -> str:
         lines = []
@@ -30,12 +46,69 @@ class PatchReport:
         return "\n".join(lines) or "no norm, gated MLP, RoPE or loss was found"
 
 
-def check_switches(switches: dict[str, object]) -> None:
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
-    if switches.get("cross_entropy") and switches.get("fused_linear_cross_entropy"):
-        raise ValueError("cross_entropy and fused_linear_cross_entropy cannot both be True")
+class Rule(NamedTuple):
+    """`find` gives None for a module of another kind. `switch` names the kind in a report."""
+
+    switch: str
+    find: Callable[[nn.Module, Switches], Swap | Left | None]
+
+
+#: Each builds on what those before it have swapped.
+RULES = (
+    Rule("norm", lambda module, switches: norm_swap(module)),
+    Rule("glu", lambda module, switches: mlp_swap(module, switches.fuse_layers)),
+    Rule("rope", lambda module, switches: attention_swap(module, switches.fuse_layers)),
+    Rule("fuse_layers", lambda module, switches: layer_swap(module)),
+)
+_LOSS = Rule("loss", lambda module, switches: loss_swap(module, not switches.cross_entropy))
+
+
+def decide(rule: Rule, module: nn.Module, switches: Switches) -> Swap | Left | None:
+    found = rule.find(module, switches)
+    if not isinstance(found, Swap):
+        return found
+    if not getattr(switches, found.switch):
+        return Left(f"{found.switch} is off")
+    if not (runs_class_forward(module) or has_layer_that_gives_way(module)):
+        return Left("kernelize or another tool has given it a forward of its own")
+    return found
+
+
+def decide_loss(model: nn.Module, switches: Switches) -> Swap | Left | None:
+    return decide(_LOSS, model, switches)
+
+
+def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> None:
+    """Every transformers model gets our class, with or without our loss, so that it notes its steps and meets TRL."""
+    served: set[nn.Module] = set()  # their head's loss is that of a model around them
+    for name, module in root.named_modules():
+        found = None if module in served else decide_loss(module, switches)
+        if isinstance(found, Swap):
+            served.add(head_owner(module))
+        if found is not None:
+            report.add(name, module, found)
+        if is_model(module):
+            put(module, model_swap(switches, with_loss=isinstance(found, Swap)))
+            if trl.head_of(module) is not None:
+                report.left.pop(name, None)
+                report.swapped.pop(name, None)
+                obstacle = trl.take_over(module, switches)
+                report.add(name, module, Left(obstacle) if obstacle else model_swap(switches)._replace(note="for TRL"))
+
+
+def patch_with(model: nn.Module, switches: Switches) -> PatchReport:
+    unpatch(model)
+    report = PatchReport()
+    _patch_models(model, switches, report)
+    others = [(name, module) for name, module in model.named_modules() if not is_model(module)]
+    for rule, (name, module) in itertools.product(RULES, others):
+        found = None if name in report.classes else decide(rule, module, switches)
+        if isinstance(found, Swap):
+            drop_layer(module)
+            put(module, found._replace(note=""))
+        if found is not None:
+            report.add(name, module, found)
+    return report
 
 
 def patch(
@@ -49,43 +122,30 @@ def patch(
     cross_entropy: bool = False,
     fused_linear_cross_entropy: bool | None = None,
     fuse_layers: bool = True,
+    log_probs: bool = True,
 ) -> PatchReport:
     """Puts the kernels into this model and no other, in place of whatever an earlier call put there.
 
     `glu` covers SwiGLU and GeGLU. With `fused_linear_cross_entropy`, the default unless `cross_entropy` is set,
     training with labels never computes all the logits and returns None for them. `cross_entropy` keeps the logits.
     `fuse_layers` joins the kernels of a transformer layer with each other, its linear layers and its residuals.
+    With `log_probs`, TRL's trainers take their log-probabilities from `linear_log_probs`.
     """
-    fuse = not cross_entropy if fused_linear_cross_entropy is None else fused_linear_cross_entropy
-    switches: dict[str, object] = {"rope": rope, "rms_norm": rms_norm, "layer_norm": layer_norm, "glu": glu}
-    switches |= {"relu_squared": relu_squared, "cross_entropy": cross_entropy, "fused_linear_cross_entropy": fuse}
-    switches["fuse_layers"] = fuse_layers
-    check_switches(switches)
-    unpatch(model)
-    report = PatchReport()
-    served: set[nn.Module] = set()  # their head's loss is that of a model around them
-    rules: list[Callable[[nn.Module], Swap | Left | None]] = [  # each builds on what those before it have swapped
-        lambda module: norm_swap(module) or mlp_swap(module, fuse_layers) or loss_swap(module, not cross_entropy),
-        lambda module: attention_swap(module, fuse_layers),
-        layer_swap,
-    ]
-    for rule, (name, module) in itertools.product(rules, model.named_modules()):
-        found = None if name in report.classes or module in served else rule(module)
-        if found is None:
-            continue
-        if isinstance(found, Swap) and found.switch.endswith("cross_entropy"):
-            served.add(head_owner(module))
-        report.classes[name] = type(module).__name__
-        if isinstance(found, Left):
-            report.left[name] = found.reason
-        elif not switches[found.switch]:
-            report.left[name] = f"{found.switch} is off"
-        elif not runs_class_forward(module):
-            report.left[name] = "kernelize or another tool has given it a forward of its own"
-        else:
-            put(module, found._replace(note=""))
-            report.swapped[name] = f"{found.switch}, {found.note}" if found.note else found.switch
-    return report
+    if fused_linear_cross_entropy is None:
+        fused_linear_cross_entropy = not cross_entropy
+    switches = Switches(
+        rope=rope,
+        rms_norm=rms_norm,
+        layer_norm=layer_norm,
+        glu=glu,
+        relu_squared=relu_squared,
+        cross_entropy=cross_entropy,
+        fused_linear_cross_entropy=fused_linear_cross_entropy,
+        fuse_layers=fuse_layers,
+        log_probs=log_probs,
+    )
+    check_switches(switches._asdict())
+    return patch_with(model, switches)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -94,3 +154,6 @@ def unpatch(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
         take_back(module)
+        if is_model(module):
+            trl.give_back(module)
+            forget(module)

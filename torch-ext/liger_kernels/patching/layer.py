@@ -4,44 +4,71 @@ import inspect
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..ops.norm import norm
 from ..ops.sublayers import normed_linears, residual_mlp
 from .attention import Projected, projections_of
-from .blocks import for_compiler, mlp_of, rms_of
+from .blocks import for_compiler, is_gated_mlp, mlp_of, rms_of
 from .flow import Layout, layer_layout
-from .swap import Forward, Left, Swap, View, redecorated
+from .record import ran, skipped
+from .swap import OTHER_CALL, Forward, Left, Swap, View, redecorated
+
+NORM_PROJECTIONS, RESIDUAL_NORM, RESIDUAL_NORM_MLP = "norm + projections", "residual + norm", "residual + norm + MLP"
 
 
-def _attend(parts: Any, layout: Layout, x: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+def _first_norm(layer: nn.Module, layout: Layout, x: Tensor) -> tuple[Tensor, Tensor | Projected]:
+    """The residual, and attention's input."""
+    parts: Any = layer._modules
+    projections = projections_of(parts[layout.attention])
+    if isinstance(projections, str):
+        skipped(layer, NORM_PROJECTIONS, projections)
+        return x, parts[layout.norm](x)
+    rms = rms_of(parts[layout.norm], x.dtype, x.shape[-1])
+    if isinstance(rms, str):
+        skipped(layer, NORM_PROJECTIONS, f"{layout.norm} {rms}")
+        return x, parts[layout.norm](x)
+    names, linears = projections
+    ran(layer, NORM_PROJECTIONS, x, rms[0], *linears)
+    ran(parts[layout.norm], "rms_norm", x, rms[0])
+    x, *outputs = normed_linears(x, rms, linears)
+    return x, Projected(x.shape, dict(zip(names, outputs, strict=True)))
+
+
+def _attend(layer: nn.Module, layout: Layout, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The residual, and what attention adds to it."""
+    parts: Any = layer._modules
     attention = parts[layout.attention]
-    projections = projections_of(attention)
-    if projections and (rms := rms_of(parts[layout.norm], x.dtype, x.shape[-1])):
-        x, *outputs = normed_linears(x, rms, projections[1])
-        hidden = Projected(x.shape, dict(zip(projections[0], outputs, strict=True)))
-        del outputs
-    else:
-        hidden = parts[layout.norm](x)
+    x, hidden = _first_norm(layer, layout, x)
     mixed = attention(hidden, **named) if layout.keyword is None else attention(**{layout.keyword: hidden}, **named)
     mixed = mixed[0] if layout.paired else mixed
     return x, parts[layout.after_attention](mixed) if layout.after_attention else mixed
 
 
-def _feed(parts: Any, layout: Layout, x: Any, mixed: Any) -> Any:
+def _feed(layer: nn.Module, layout: Layout, x: Tensor, mixed: Tensor) -> Tensor:
+    parts: Any = layer._modules
+    mlp_norm, mlp = parts[layout.mlp_norm], parts[layout.mlp]
     dtype = x.dtype if x.dtype == mixed.dtype else torch.promote_types(x.dtype, mixed.dtype)
-    rms = rms_of(parts[layout.mlp_norm], dtype, x.shape[-1]) if x.shape == mixed.shape else None
-    if rms and (mlp := mlp_of(parts[layout.mlp])):
-        if not layout.after_mlp:
-            return residual_mlp(mixed, x, rms, *mlp, True)
-        y, h = residual_mlp(mixed, x, rms, *mlp, False)
-    elif rms:
-        y, h = norm(mixed, x, None, rms[0], None, rms[1])
-        y = parts[layout.mlp](y)
-    else:
+    rms = rms_of(mlp_norm, dtype, x.shape[-1]) if x.shape == mixed.shape else "follows a sum that broadcasts"
+    if isinstance(rms, str):
+        skipped(layer, RESIDUAL_NORM_MLP if is_gated_mlp(mlp) else RESIDUAL_NORM, f"{layout.mlp_norm} {rms}")
         h = x + mixed
-        y = parts[layout.mlp](parts[layout.mlp_norm](h))
+        y = mlp(mlp_norm(h))
+    elif isinstance(fusable := mlp_of(mlp), str):
+        if is_gated_mlp(mlp):
+            skipped(layer, RESIDUAL_NORM_MLP, fusable)
+        ran(layer, RESIDUAL_NORM, mixed, x, rms[0])
+        ran(mlp_norm, "rms_norm", mixed, x, rms[0])
+        y, h = norm(mixed, x, None, rms[0], None, rms[1])
+        y = mlp(y)
+    else:
+        linears, activation = fusable
+        ran(layer, RESIDUAL_NORM_MLP, mixed, x, rms[0], *linears)
+        ran(mlp_norm, "rms_norm", mixed, x, rms[0])
+        ran(mlp, "glu", mixed)
+        if not layout.after_mlp:
+            return residual_mlp(mixed, x, rms, linears, activation, add=True)
+        y, h = residual_mlp(mixed, x, rms, linears, activation, add=False)
     return h + (parts[layout.after_mlp](y) if layout.after_mlp else y)
 
 
@@ -68,13 +95,16 @@ def _layer_forward(base: Any, layout: Layout) -> Forward:
             return source(self, *inputs, **named)  # which says what is wrong with the call
         passed = {keyword: rest[name] for keyword, name in layout.passed}
         x, *_ = map(rest.pop, names)
-        x, mixed = _attend(parts, layout, x, dict(**passed, **rest) if layout.passes_rest else passed)
-        return _feed(parts, layout, x, mixed)
+        x, mixed = _attend(self, layout, x, dict(**passed, **rest) if layout.passes_rest else passed)
+        return _feed(self, layout, x, mixed)
 
     decorated = redecorated(plain, layer)
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        return (decorated if base.forward is plain else base.forward)(self, *inputs, **named)
+        if base.forward is not plain:
+            skipped(self, "fuse_layers", OTHER_CALL)
+            return base.forward(self, *inputs, **named)
+        return decorated(self, *inputs, **named)
 
     return forward
 
@@ -82,8 +112,8 @@ def _layer_forward(base: Any, layout: Layout) -> Forward:
 def layer_swap(module: nn.Module) -> Swap | Left | None:
     """To be asked after the module's parts have been swapped."""
     parts: Any = module._modules
-    first = parts.get("input_layernorm", parts.get("norm1"))
-    if first is None or isinstance(first, nn.LayerNorm):
+    first_norm = parts.get("input_layernorm", parts.get("norm1"))
+    if first_norm is None or isinstance(first_norm, nn.LayerNorm):
         return None
     forward = type(module).forward
     source = inspect.unwrap(forward)
@@ -93,10 +123,11 @@ def layer_swap(module: nn.Module) -> Swap | Left | None:
     if redecorated(forward, source) is None:
         return Left("a decorator hides its forward")
     first, second = (rms_of(parts[name], torch.float32) for name in (layout.norm, layout.mlp_norm))
-    fusions = {
-        "norm + projections": first and projections_of(parts[layout.attention]),
-        "residual + norm + MLP" if mlp_of(parts[layout.mlp]) else "residual + norm": second,
-    }
-    if not any(fusions.values()):
+    fusions = []
+    if not isinstance(first, str) and not isinstance(projections_of(parts[layout.attention]), str):
+        fusions.append(NORM_PROJECTIONS)
+    if not isinstance(second, str):
+        fusions.append(RESIDUAL_NORM if isinstance(mlp_of(parts[layout.mlp]), str) else RESIDUAL_NORM_MLP)
+    if not fusions:
         return Left("its norms have hooks, or are not our RMSNorm")
-    return Swap("fuse_layers", _layer_forward, (layout,), ", ".join(name for name, fused in fusions.items() if fused))
+    return Swap("fuse_layers", _layer_forward, (layout,), ", ".join(fusions))

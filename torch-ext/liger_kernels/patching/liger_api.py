@@ -11,12 +11,15 @@ from typing import Any
 from torch import nn
 
 from .families import FAMILIES, Family
-from .instance import PatchReport, check_switches, patch
+from .instance import PatchReport, patch
 from .loss import head_owner
+from .switches import check_switches
 
 logger = logging.getLogger(__name__)
 _OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "relu_squared", "cross_entropy", "fused_linear_cross_entropy")
-_SWITCHES = frozenset((*_OF_PATCH, "swiglu", "geglu")) - {"glu"}
+#: Switches that Liger lacks. Every family takes them, by keyword.
+_OUR_OWN = ("fuse_layers", "log_probs")
+_SWITCHES = frozenset((*_OF_PATCH, *_OUR_OWN, "swiglu", "geglu")) - {"glu"}
 #: By model type, the arguments of `patch` for the models that are still to be built.
 _for_new_models: dict[str, dict[str, bool]] = {}
 
@@ -67,7 +70,9 @@ def _parameter(word: str) -> Parameter:
 
 
 def _apply_function(name: str, family: Family) -> Callable[..., PatchReport | None]:
-    signature = inspect.Signature([_parameter(word) for word in family.parameters.split()])
+    parameters = [_parameter(word) for word in family.parameters.split()]
+    parameters += [Parameter(word, Parameter.KEYWORD_ONLY, default=True, annotation=bool) for word in _OUR_OWN]
+    signature = inspect.Signature(sorted(parameters, key=lambda parameter: parameter.kind))
     others = "kwargs" in signature.parameters  # a switch that a family lacks is off, unless `kwargs` takes it
 
     def apply(*arguments: Any, **named: Any) -> PatchReport | None:
@@ -80,7 +85,8 @@ def _apply_function(name: str, family: Family) -> Callable[..., PatchReport | No
             raise TypeError(f"{apply.__name__}() got an unexpected keyword argument {unknown[0]!r}")
         check_switches(given)
         gated = [given[key] for key in ("swiglu", "geglu") if key in given]
-        switches = {key: given.get(key, others) for key in _OF_PATCH} | ({"glu": all(gated)} if gated else {})
+        switches = {key: given.get(key, others) for key in (*_OF_PATCH, *_OUR_OWN)}
+        switches |= {"glu": all(gated)} if gated else {}
         if model is None:
             _watch_new_models()
             _for_new_models.update(dict.fromkeys((name, *family.other_model_types), switches))

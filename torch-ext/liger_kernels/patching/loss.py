@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from .._hooks import hooks_of
 from ..losses._inputs import foresee
 from ..losses.causal_lm import LigerForCausalLMLoss
+from .deferred import deferred_linear
 from .families import MODELING_MODULES
 from .linears import PLAIN, linear_of, through
 from .logits import Logits
-from .swap import Forward, Left, Swap, View, redecorated
+from .record import ran, skipped
+from .swap import Forward, Left, Swap, View, plain_class, redecorated
 
 _METRICS = ("token_accuracy", "predicted_tokens", "z_loss")
 #: Keywords of a call that only our loss knows, and those that transformers' knows too.
@@ -25,22 +27,28 @@ _OURS = (
 )
 _SHARED = ("num_items_in_batch", "ignore_index", "shift_labels")
 _WITH_METRICS: dict[type, type] = {}
+FUSED, UNFUSED = "fused_linear_cross_entropy", "cross_entropy"
 
 
-def _say_unfused(reason: str) -> None:
+def _say_unfused(model: nn.Module, reason: str) -> None:
+    skipped(model, FUSED, reason)
     if not torch.compiler.is_compiling():
         warnings.warn(f"The loss is computed from all the logits, without fusing: {reason}.", stacklevel=1)
 
 
 class Call:
-    """One forward with labels. `source` is the head's input if `linear` is to be fused, and else its output."""
+    """One forward with labels. `source` is the head's input if `linear` is to be fused, and else its output.
 
-    def __init__(self, head: nn.Module, fuse: bool, options: dict[str, Any], plain_loss: Any, labels: Any) -> None:
-        self.head, self.options, self.plain_loss = head, options, plain_loss
-        self.linear: Any = linear_of(head) if fuse else None
+    With `defer`, the fused loss leaves logits that are computed when they are first read.
+    """
+
+    def __init__(self, model: Any, options: dict[str, Any], labels: Any, *, fuse: bool, defer: bool) -> None:
+        self.model, self.options, self.defer = model, options, defer
+        self.head, self.plain_loss = head_owner(model).lm_head, model.loss_function
+        self.linear: Any = linear_of(self.head) if fuse else None
         self.metrics: dict[str, Tensor] = {}
         if isinstance(self.linear, str):
-            _say_unfused(self.linear)
+            _say_unfused(model, self.linear)
             self.linear = None
         self.worth_waiting: Any = None
         if self.linear is not None and not torch.compiler.is_compiling():
@@ -57,7 +65,7 @@ class Call:
 
     def head_output(self) -> Tensor:
         if self.linear is not None:
-            _say_unfused("the model's forward reads them")
+            _say_unfused(self.model, "the model's forward reads them")
             self.source, self.linear = self.head(self.source), None
         return self.source
 
@@ -79,6 +87,7 @@ class Call:
         scale, cap = logits.scale_and_cap()
         options, linear = {**options, "logit_scale": scale, "final_logit_softcapping": cap}, self.linear
         if linear is None:
+            ran(self.model, UNFUSED, self.source)
             return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **options))
 
         def fused(hidden: Tensor) -> Any:
@@ -88,22 +97,38 @@ class Call:
             if self.worth_waiting and not self.worth_waiting(self.classes):  # waiting would empty the device's queue
                 options.setdefault("skip_ignored", False)
             self.fused = True
-            return self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **options))
+            ran(self.model, FUSED, hidden, linear.weight)
+            loss = self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **options))
+            if not self.defer:
+                return loss
+            # After the loss, whose chunk of logits is free again by now. A sharder's hooks get both results.
+            return loss, deferred_linear(hidden, linear.weight, linear.bias, weight_stays=self._head_stays())
 
         self.fused = False
         result = through(self.head, linear, self.source, fused)
+        if self.fused and self.defer:
+            loss, self.source = result
+            self.linear = None
+            return loss
         if self.fused:
             return result
-        _say_unfused("lm_head's weight or input is a tensor subclass")
+        _say_unfused(self.model, "lm_head's weight or input is a tensor subclass")
         self.source, self.linear = result, None
         del options["logit_scale"], options["final_logit_softcapping"]
         return self._loss(logits, labels, vocab_size, options)
 
+    def _head_stays(self) -> bool:
+        """Whether no optimizer, sharder or offloader will touch the head's weight."""
+        sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return not (self.linear.weight.requires_grad or sharded or "_hf_hook" in vars(self.linear))
+
     def _from_logits(self, logits: Any, labels: Any, options: dict[str, Any]) -> Any:
         if hasattr(logits, "full_tensor"):  # a DTensor: torch's `loss_parallel` works through F.cross_entropy
             if not any(options.get(name) for name in _OURS):
+                skipped(self.model, UNFUSED, "the logits are a DTensor")
                 return self.plain_loss(logits, labels, logits.shape[-1], **options)
             logits = logits.full_tensor()
+        ran(self.model, UNFUSED, logits)
         return self._noted(LigerForCausalLMLoss(logits, labels, None, **options))
 
     def _noted(self, result: Any) -> Tensor:
@@ -159,12 +184,13 @@ def _viewed(model: Any, call: Call) -> View:
     return View(model, {"language_model": language_model, "loss_function": call.loss_function})
 
 
-def _loss_forward(base: Any, fuse: bool) -> Forward:
+def _loss_forward(base: Any, fuse: bool, keep_logits: bool = False) -> Forward:
+    """With `keep_logits`, a call that does not ask to skip them gets its logits, deferred if the loss is fused."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     plain, signature = base.forward, inspect.signature(base.forward)
     position = list(signature.parameters).index("labels") - 1
-    source = inspect.unwrap(plain)
+    source, kernel = inspect.unwrap(plain), FUSED if fuse else UNFUSED
 
     def on_view(_: Any, *inputs: Any, _liger_view: View, **named: Any) -> Any:
         return source(_liger_view, *inputs, **named)
@@ -177,9 +203,15 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
         if labels is None and named.get("shift_labels") is None:
             if skip_logits:
                 raise ValueError("skip_logits is True, but neither labels nor shift_labels is given")
+            skipped(self, kernel, "the call had no labels")
             return base.forward(self, *inputs, **named)
+        # A compiler cannot make deferred logits, so there they are computed.
+        defer = keep_logits and skip_logits is None and fuse and self.training and not torch.compiler.is_compiling()
         if skip_logits is None:
-            skip_logits = fuse and self.training
+            skip_logits = fuse and self.training and not keep_logits
+        fusing = fuse and (skip_logits or defer)
+        if fuse and not fusing:
+            skipped(self, FUSED, "skip_logits is False" if self.training else "evaluation keeps the logits")
 
         owner, plain_loss = head_owner(self), self.loss_function
         obstacle = None
@@ -192,8 +224,9 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
         if obstacle:
             if ours.get("use_token_scaling"):  # nobody else's loss knows it, so another objective would be trained
                 raise ValueError(f"use_token_scaling cannot take effect: {obstacle}")
-            if ours or (fuse and skip_logits):
-                _say_unfused(f"{obstacle}, which may ignore {', '.join(ours)}" if ours else obstacle)
+            if ours or fusing:
+                _say_unfused(self, f"{obstacle}, which may ignore {', '.join(ours)}" if ours else obstacle)
+            skipped(self, kernel, obstacle)
             return base.forward(self, *inputs, **named, **ours)
 
         if labels is None and len(inputs) > position:
@@ -201,7 +234,7 @@ def _loss_forward(base: Any, fuse: bool) -> Forward:
         elif labels is None:  # the forward computes a loss only if it has labels
             named["labels"] = named["shift_labels"]
         options = {name: named[name] for name in _SHARED if named.get(name) is not None} | ours
-        call = Call(owner.lm_head, fuse and skip_logits, options, plain_loss, labels)
+        call = Call(self, options, labels, fuse=fusing, defer=defer)
         return _finished(viewing(self, *inputs, **named, _liger_view=_viewed(self, call)), call, skip_logits)
 
     parameters = list(signature.parameters.values())
@@ -214,13 +247,14 @@ def loss_swap(module: nn.Module, fuse: bool) -> Swap | Left | None:
     owner = head_owner(module)
     if owner is None:
         return None
-    source = inspect.unwrap(type(module).forward)
+    forward = plain_class(module).forward
+    source = inspect.unwrap(forward)
     if getattr(source, "__globals__", {}).get("__name__") not in MODELING_MODULES:
         return Left("its forward is not that of a listed family, so its loss stays")
-    if redecorated(type(module).forward, source) is None:
+    if redecorated(forward, source) is None:
         return Left("a decorator hides its forward")
     if not fuse:
-        return Swap("cross_entropy", _loss_forward, (False,))
+        return Swap(UNFUSED, _loss_forward, (False,))
     linear = linear_of(owner.lm_head)
     note = f"unfused while {linear}" if isinstance(linear, str) else ""
-    return Swap("fused_linear_cross_entropy", _loss_forward, (True,), note)
+    return Swap(FUSED, _loss_forward, (True,), note)

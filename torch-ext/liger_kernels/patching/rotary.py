@@ -13,7 +13,10 @@ from ..ops.norm import norm
 from ..ops.norm_rope import norm_and_rotate
 from ..ops.rope import formula, liger_llama4_text_rotary_pos_emb, promoted, rotate
 from ..ops.sublayers import Norm
+from .record import CALLER, ran, skipped
 from .swap import Forward
+
+NORMED_ROPE = "q and k norms + rope"
 
 
 class Unnormed:
@@ -34,13 +37,23 @@ def _normed(x: Any) -> Any:
     return norm(x.x, None, None, x.rms[0], None, x.rms[1]) if isinstance(x, Unnormed) else x
 
 
+def _note(kernel: str, q: Tensor | Unnormed, table: Tensor) -> None:
+    if table.requires_grad and torch.is_grad_enabled():
+        skipped(CALLER, kernel, "a table that needs a gradient takes PyTorch's formula")
+    else:
+        ran(CALLER, kernel, q.x if isinstance(q, Unnormed) else q)
+
+
 def _with_tables(body: tuple[Any, ...], q: Any, k: Any, cos: Tensor, sin: Tensor, unsqueeze_dim: Any) -> Any:
     axis = body[-1] if unsqueeze_dim is None else unsqueeze_dim
     if cos.dim() == 2 and len(q.shape) == 4 and axis in (0, -2):  # some vision towers leave the batch to broadcasting
         cos, sin, axis = cos[None], sin[None], axis or 1
     arguments = rotary_arguments(body, q, k, cos, sin, axis)
-    if isinstance(q, Unnormed) and isinstance(k, Unnormed) and q.rms[1][:2] == k.rms[1][:2]:
-        return norm_and_rotate(q.x, k.x, *arguments, q.rms[0], k.rms[0], *q.rms[1][:2])  # type: ignore[call-arg]
+    if isinstance(q, Unnormed) and isinstance(k, Unnormed):
+        if q.rms[1][:2] == k.rms[1][:2]:
+            _note(NORMED_ROPE, q, cos)
+            return norm_and_rotate(q.x, k.x, *arguments, q.rms[0], k.rms[0], *q.rms[1][:2])  # type: ignore[call-arg]
+        skipped(CALLER, NORMED_ROPE, "the two norms differ in their eps or their weight's offset")
     return rotate(_normed(q), _normed(k), *arguments)
 
 
@@ -107,13 +120,18 @@ def replacement(namespace: dict[str, Any], name: str) -> Forward:
         if namespace[name] is plain:
             try:
                 if kind == "tables" and len(inputs) == 4 and len(named) == ("unsqueeze_dim" in named):
+                    _note("rope", inputs[0], inputs[2])
                     return _with_tables(body, inputs[0], inputs[1], inputs[2], inputs[3], named.get("unsqueeze_dim"))
                 if kind == "sections" and len(inputs) == 5 and not named:
+                    _note("rope", inputs[0], inputs[2])
                     return _with_sections(*inputs)
                 if kind == "complex" and len(inputs) >= 2 and len(inputs) + len(named) == 3:
-                    return _with_complex(body, *inputs, *named.values())
+                    q, k, frequencies = (*inputs, *named.values())
+                    _note("rope", q, frequencies)
+                    return _with_complex(body, q, k, frequencies)
             except ValueError:  # shapes that only PyTorch broadcasts
                 pass
+        skipped(CALLER, "rope", f"{name} has been replaced, or was called in a way that we did not probe")
         return namespace[name](*[_normed(x) for x in inputs], **named)
 
     return rotary

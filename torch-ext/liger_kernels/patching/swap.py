@@ -4,15 +4,19 @@ Unlike a forward set on the instance, that survives deepcopy, pickling, DataPara
 """
 
 import functools
+import zlib
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._hooks import is_bare
+from .._hooks import attachment
+from .integrations.hub_layers import gives_way
 
 Forward = Callable[..., Any]
+#: Why a patched forward ran the class's own.
+OTHER_CALL = "its class has another forward now, or it was called with other arguments than we probed"
 _MARK = "_liger_swap"
 # Where a module may hold its class's forward, bound: kernels uses the first, accelerate the other two.
 _SLOTS = ("forward", "_old_forward", "_original_forward")
@@ -34,6 +38,16 @@ class Left(NamedTuple):
     reason: str
 
 
+class _Parts(NamedTuple):
+    """What a generated subclass was made from."""
+
+    base: Any
+    plain: Forward
+    ours: Forward
+    build: Callable[..., Forward]
+    constants: tuple[Any, ...]
+
+
 class View:
     """Stands in for a module as `self`, with a few attributes replaced."""
 
@@ -42,6 +56,11 @@ class View:
 
     def __getattr__(self, name: str) -> Any:
         return self._replaced[name] if name in self._replaced else getattr(self._viewed, name)
+
+
+def alias_for(name: str) -> str:
+    """A name for another library's namespace, where each copy of this package must find its own function."""
+    return f"_liger_{zlib.crc32(__name__.encode()):x}_{name}"
 
 
 def copied(function: Any, code: CodeType, closure: Any) -> Any:
@@ -81,8 +100,20 @@ def _subclass(base: Any, plain: Forward, swap: Swap) -> type:
             return object.__reduce_ex__(self, protocol)
         return _blank, (base, swap), self.__getstate__()
 
+    def keep_forward(self: nn.Module, name: str, value: Any) -> None:
+        if name == "forward" and gives_way(self, value):
+            vars(self).pop("forward", None)
+        else:
+            base.__setattr__(self, name, value)
+
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    names |= {**own.get("methods", {}), _MARK: swap, "_liger_parts": (base, plain, forward, swap.build, swap.constants)}
+    if hasattr(base, "kernel_layer_name"):
+        names["__setattr__"] = keep_forward
+    names |= {
+        **own.get("methods", {}),
+        _MARK: swap,
+        "_liger_parts": _Parts(base, plain, forward, swap.build, swap.constants),
+    }
     return type(base)(base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce})
 
 
@@ -128,13 +159,28 @@ def _move(module: nn.Module, cls: Any) -> None:
         getattr(wrapper, "__func__", wrapper).__wrapped__ = cell.cell_contents
 
 
-def constants_of(module: Any, build: Callable[..., Forward], harmless: str = "") -> tuple[Any, ...] | None:
-    """Those of the module's swap, if a call would run the forward that `build` made, so that a caller may fuse it."""
+def swap_of(module: nn.Module) -> Swap | None:
+    return getattr(type(module), _MARK, None)
+
+
+def plain_class(module: nn.Module) -> Any:
+    """The class that the module had when it was patched, or else has."""
+    parts: _Parts | None = getattr(type(module), "_liger_parts", None)
+    return type(module) if parts is None else parts.base
+
+
+def constants_of(module: Any, build: Callable[..., Forward], harmless: str = "") -> tuple[Any, ...] | str:
+    """Those of the module's swap, if a call would run only the forward that `build` made, so that a caller may fuse it.
+
+    Otherwise the reason, worded to follow the module's name.
+    """
     cls = type(module)
-    parts = getattr(cls, "_liger_parts", None)
-    if parts is None or parts[3] is not build or parts[0].forward is not parts[1] or cls.forward is not parts[2]:
-        return None
-    return parts[4] if cls.__call__ is nn.Module.__call__ and is_bare(module, harmless) else None
+    parts: _Parts | None = getattr(cls, "_liger_parts", None)
+    if parts is None or parts.build is not build:
+        return "does not have our kernel"
+    if parts.base.forward is not parts.plain or cls.forward is not parts.ours or cls.__call__ is not nn.Module.__call__:
+        return "has been given another forward"
+    return attachment(module, harmless) or parts.constants
 
 
 def put(module: nn.Module, swap: Swap) -> None:

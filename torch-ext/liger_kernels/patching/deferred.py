@@ -1,0 +1,122 @@
+"""Logits that are computed when they are first read, for a program that may or may not want them beside a fused loss.
+
+They are a tensor with a place in autograd's graph, so hooks, DDP, FSDP and custom functions treat them as any other.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .._runtime import autocast_dtype, first_order_only
+
+aten = torch.ops.aten
+#: What a model does to its logits, and what accelerate and DDP do to a model's output. None of these reads them.
+_DEFERRED_OPS = (aten.mul.Tensor, aten.div.Tensor, aten.tanh.default, aten._to_copy.default, aten.clone.default)
+
+
+class _Value:
+    """Shared by a tensor and its aliases. `compute` gives a new tensor each time."""
+
+    def __init__(self, compute: Callable[[], Tensor]) -> None:
+        self.compute: Callable[[], Tensor] | None = compute
+        self.tensor: Tensor
+
+    def read(self) -> Tensor:
+        if self.compute is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self.tensor, self.compute = self.compute(), None
+        return self.tensor
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    """For the methods that reach a tensor's memory without the dispatcher."""
+
+    def method(self: "DeferredLogits", *arguments: Any, **named: Any) -> Any:
+        return getattr(self._value.read().detach().requires_grad_(self.requires_grad), name)(*arguments, **named)
+
+    return method
+
+
+class DeferredLogits(Tensor):
+    _value: _Value
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, value: _Value, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "DeferredLogits":
+        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        logits._value = value
+        return logits
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if function is aten.detach.default:
+            return cls(first._value, first.shape, first.dtype, first.device)
+        if function in _DEFERRED_OPS and isinstance(first, cls) and (compute := first._value.compute) is not None:
+            dtype, device = kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device
+            keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
+            by_numbers = all(isinstance(other, (int, float)) for other in args[1:])
+            if keeps_layout and by_numbers and dtype.is_floating_point and device == first.device:
+                return cls(_Value(lambda: function(compute(), *args[1:], **kwargs)), first.shape, dtype, device)
+        args, kwargs = tree_map_only(cls, lambda logits: logits._value.read(), (args, kwargs))
+        return function(*args, **kwargs)
+
+    data_ptr = _reading("data_ptr")
+    untyped_storage = _reading("untyped_storage")
+    numpy = _reading("numpy")
+    tolist = _reading("tolist")
+    __dlpack__ = _reading("__dlpack__")
+    __reduce_ex__ = _reading("__reduce_ex__")
+    __deepcopy__ = _reading("__deepcopy__")
+    __repr__ = _reading("__repr__")
+
+
+class _DeferredLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, copy_weight: bool) -> Tensor:
+        dtype = (hidden.dtype != torch.float64 and autocast_dtype(hidden.device)) or hidden.dtype
+        x, matrix = hidden.detach(), weight.detach().to(dtype, copy=True) if copy_weight else weight.detach()
+        offsets = None if bias is None else bias.detach().to(dtype, copy=True)
+        versions = None if torch.is_inference_mode_enabled() else (x._version, matrix._version)
+
+        def operands() -> tuple[Tensor, Tensor]:
+            if versions is not None and versions != (x._version, matrix._version):
+                raise RuntimeError(
+                    "The logits were not read before the frozen lm_head or the hidden states were changed in place. "
+                    "Read them sooner, or pass skip_logits=False."
+                )
+            return x.to(dtype), matrix.to(dtype)
+
+        def compute() -> Tensor:
+            with torch.autocast(x.device.type, enabled=False):
+                return F.linear(*operands(), offsets)
+
+        ctx.operands = operands  # out of reach of the hooks that offload what is saved
+        ctx.set_materialize_grads(False)
+        return DeferredLogits(_Value(compute), (*x.shape[:-1], len(matrix)), dtype, x.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        first_order_only("deferred logits")
+        x, matrix = ctx.operands()
+        rows = grad.reshape(-1, grad.shape[-1])
+        needs_hidden, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        return (
+            torch.mm(rows, matrix).view(x.shape) if needs_hidden else None,
+            torch.mm(rows.T, x.reshape(-1, x.shape[-1])) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
+            None,
+        )
+
+
+def deferred_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, weight_stays: bool) -> Tensor:
+    """`F.linear`, of the weight as it is now.
+
+    Unless the weight stays, the result holds a copy: an optimizer or a sharder may change it before the first read.
+    """
+    return _DeferredLinear.apply(hidden, weight, bias, not weight_stays)

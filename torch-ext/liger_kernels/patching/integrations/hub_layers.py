@@ -1,0 +1,49 @@
+"""Layers that `kernels.kernelize` binds to a module. On a patched norm they give way, so that it can be fused.
+
+transformers kernelizes a model as it loads, and again whenever the mode changes.
+"""
+
+import sys
+from types import MethodType
+
+from torch import nn
+
+_NORM_HOOKS = ("RMSNorm", "RMSNormZeroCentered", "RMSNormGated")
+#: Any other layer on an MLP, such as a tiled one, is a choice that the patch would undo.
+_PLAIN_MLP_LAYERS = ("LigerSwiGLUMLP", "LigerGEGLUMLP")
+
+
+def _layer_of(forward: MethodType) -> type[nn.Module] | None:
+    """The layer that this forward comes from. By the rules of `kernels`, that is a module without a constructor."""
+    function = forward.__func__
+    owner_name = getattr(function, "__qualname__", "").rpartition(".")[0]
+    owner = getattr(sys.modules.get(function.__module__), owner_name, None)
+    if isinstance(owner, type) and issubclass(owner, nn.Module) and owner.__init__ is nn.Module.__init__:
+        return owner if owner.forward is function else None
+    return None
+
+
+def gives_way(module: nn.Module, forward: object) -> bool:
+    """Whether `kernelize` has made this forward for the module, and the patch does all that it does."""
+    hook = getattr(type(module), "kernel_layer_name", None)
+    if hook is None or not isinstance(forward, MethodType) or forward.__self__ is not module:
+        return False
+    if forward.__func__ is type(module).forward:  # before 0.17, what a hook without a mapping gets
+        return True
+    layer = _layer_of(forward)
+    return layer is not None and (hook in _NORM_HOOKS or layer.__name__ in _PLAIN_MLP_LAYERS)
+
+
+def has_layer_that_gives_way(module: nn.Module) -> bool:
+    return gives_way(module, vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward"))
+
+
+def drop_layer(module: nn.Module) -> None:
+    if not has_layer_that_gives_way(module):
+        return
+    own = vars(module)
+    own.pop("_kernel_repo", None)
+    if "_hf_hook" in own:  # accelerate's forward calls this one
+        own["_old_forward"] = MethodType(type(module).forward, module)
+    else:
+        del own["forward"]

@@ -1,0 +1,217 @@
+"""TRL's log-probabilities from `linear_log_probs`.
+
+TRL's trainers give a model a forward of their own, the "head" here, which calls a private autograd function. That
+forward is a new function for each model. In a patched model's, the one name is changed to that of our stand-in, once
+TRL's function has been seen to take the same arguments and give the same results. Nothing else of TRL's is changed,
+but for the reference model, in trl_reference.py.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._probe import in_isolation
+from ..._runtime import autocast_dtype, why_formula
+from ...losses.log_probs import linear_log_probs
+from ...ops._chunks import MAX_BYTES
+from ..linears import PLAIN
+from ..record import note_head
+from ..swap import alias_for
+from ..switches import Switches
+from .trl_reference import keep_references_alike
+
+_SEAM = "_ChunkedLogProbFunction"
+_ALIAS = alias_for(_SEAM)
+_METRICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+#: For a head that gets no gradient, whose chunks add nothing up and so lose nothing by being short. TRL's are as large.
+_FROZEN_HEAD_BYTES = 2**28
+
+
+class Arguments(NamedTuple):
+    """Those of TRL's function, in its order."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    temperature: float
+    chunk_size: int
+    final_logit_softcapping: float | None = None
+    logit_scale: float = 1.0
+    outputs: Sequence[str] = _METRICS
+    support_ids: Tensor | None = None
+    score_ids: Tensor | None = None
+
+
+class Results(NamedTuple):
+    """Those of TRL's function, in its order."""
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    log_sum_sq_probs: Tensor | None
+    mean_logits: Tensor | None
+    is_top1: Tensor | None
+    score_log_probs: Tensor | None
+
+
+def _ours(call: Arguments) -> Results:
+    hidden, weight = call.hidden, call.weight
+    if autocast_dtype(hidden.device) is None:
+        weight = weight.to(hidden.dtype)
+    found = linear_log_probs(
+        hidden,
+        weight,
+        call.targets,
+        call.bias,
+        temperature=call.temperature,
+        softcap=call.final_logit_softcapping,
+        logit_scale=call.logit_scale,
+        return_entropy="entropy" in call.outputs,
+        return_argmax="is_top1" in call.outputs,
+        return_mean_logits="mean_logits" in call.outputs,
+        return_log_sum_sq_probs="log_sum_sq_probs" in call.outputs,
+        support_ids=call.support_ids,
+        score_ids=call.score_ids,
+        accum_dtype=torch.float32,  # as TRL sums
+        max_bytes=MAX_BYTES if weight.requires_grad else _FROZEN_HEAD_BYTES,
+        skip_ignored=False,  # TRL has left them out
+    )
+    mean_logits = getattr(found, "mean_logits", None)
+    return Results(
+        log_probs=found.log_probs,
+        entropy=found.entropy,
+        log_sum_sq_probs=getattr(found, "log_sum_sq_probs", None),
+        mean_logits=None if mean_logits is None else mean_logits.detach(),
+        is_top1=None if found.argmax is None else found.argmax == call.targets,
+        score_log_probs=getattr(found, "score_log_probs", None),
+    )
+
+
+def _agree(call: Arguments, theirs: Any) -> bool:
+    """In every result, and in the gradients of each result that has one."""
+    leaves = [tensor for tensor in (call.hidden, call.weight, call.bias) if tensor is not None]
+
+    def observed(result: Tensor) -> tuple[Tensor, ...]:
+        if not result.requires_grad:
+            return (result.float(),)
+        upstream = torch.linspace(-1, 2, result.numel()).view(result.shape)
+        return result, *torch.autograd.grad(result, leaves, upstream, retain_graph=True)
+
+    for got, want in zip(_ours(call), theirs.apply(*call), strict=True):
+        if got is None or want is None:
+            if got is not want:
+                return False
+            continue
+        pairs = zip(observed(got), observed(want), strict=True)
+        if not all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in pairs):
+            return False
+    return True
+
+
+def _probe(theirs: Any) -> bool:
+    """Each option on and off, on small CPU tensors."""
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight, bias = (
+        torch.normal(0.0, 1.0, shape, generator=generator, dtype=torch.float32).requires_grad_()
+        for shape in ((3, 4), (10, 4), (10,))
+    )
+    targets = torch.tensor([int((weight @ hidden[0]).argmax()), 9, 2])
+    ids = torch.stack((targets, (targets + 3) % 10, torch.tensor([-1, 5, -1])), 1)
+    calls = (
+        Arguments(hidden, weight, None, targets, 1.0, 8, outputs=("log_probs",)),
+        Arguments(hidden, weight, None, targets, 0.7, 8, score_ids=ids),
+        Arguments(hidden, weight, bias, targets, 1.3, 8, 2.5, 0.6, support_ids=ids, score_ids=ids[:, :2]),
+    )
+    return all(_agree(call, theirs) for call in calls)
+
+
+@functools.cache
+def _difference(theirs: Any) -> str | None:
+    """How TRL's function differs from the one that we know."""
+    forward = getattr(theirs, "forward", None)
+    if not callable(forward) or tuple(inspect.signature(forward).parameters)[1:] != Arguments._fields:
+        return "takes other arguments"
+    return None if in_isolation(_probe, theirs) else "gives other results"
+
+
+def _trl() -> str:
+    return f"TRL {sys.modules['trl'].__version__}"
+
+
+class _StandIn:
+    """Ours for the calls that were probed. The rest go to whatever has TRL's name by then."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace, self.verified = namespace, namespace[_SEAM]
+
+    def _obstacle(self, call: Arguments) -> str | None:
+        if self.namespace[_SEAM] is not self.verified:
+            return "another tool has replaced TRL's function"
+        if unknown := [name for name in call.outputs if name not in ("log_probs", *_METRICS)]:
+            return f"{_trl()} asks for {unknown[0]}, which we do not know"
+        if type(call.weight) not in PLAIN or type(call.hidden) not in PLAIN:
+            return "the head's weight or input is a tensor subclass"
+        if hasattr(call.weight, "ds_id"):
+            return "ZeRO-3 shards the head, which only TRL's backward gathers again"
+        return None
+
+    def apply(self, *arguments: Any) -> Sequence[Tensor | None]:
+        call = Arguments(*arguments)
+        obstacle = self._obstacle(call)
+        note_head("log_probs", obstacle or why_formula(call.hidden, call.weight))
+        return self.namespace[_SEAM].apply(*arguments) if obstacle else _ours(call)
+
+
+def _function_of_trl(forward: object) -> FunctionType | None:
+    function = getattr(forward, "__func__", forward)
+    if isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith("trl."):
+        return function
+    return None
+
+
+def is_head(forward: object) -> bool:
+    return _function_of_trl(forward) is not None
+
+
+def head_of(model: nn.Module) -> FunctionType | None:
+    """The forward that TRL has given the model, also under accelerate's wrappers."""
+    slots = (vars(model).get(slot) for slot in ("forward", "_original_forward", "_old_forward"))
+    return next(filter(None, map(_function_of_trl, slots)), None)
+
+
+def _rename(head: FunctionType, name: str) -> None:
+    """Whatever the head calls in the place of TRL's function, be it another copy's stand-in, becomes `name`."""
+    names = tuple(name if old.endswith(_SEAM) else old for old in head.__code__.co_names)
+    head.__code__ = head.__code__.replace(co_names=names)
+
+
+def obstacle(model: nn.Module, switches: Switches) -> str | None:
+    """Why the model's head stays TRL's own."""
+    head = head_of(model)
+    if not switches.log_probs:
+        return "log_probs is off"
+    if head is None or _SEAM not in head.__globals__ or not any(n.endswith(_SEAM) for n in head.__code__.co_names):
+        return f"{_trl()} computes its loss in a way that we do not know"
+    difference = _difference(head.__globals__[_SEAM])
+    return difference and f"the log-probability function of {_trl()} {difference}"
+
+
+def take_over(model: nn.Module, switches: Switches) -> str | None:
+    """For a patched model that has TRL's head. Returns the `obstacle`, if there is one."""
+    keep_references_alike()
+    head, reason = head_of(model), obstacle(model, switches)
+    if head is not None and reason is None:
+        head.__globals__[_ALIAS] = _StandIn(head.__globals__)
+        _rename(head, _ALIAS)
+    return reason
+
+
+def give_back(model: nn.Module) -> None:
+    if head := head_of(model):
+        _rename(head, _SEAM)

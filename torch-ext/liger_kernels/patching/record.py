@@ -1,0 +1,93 @@
+"""What ran in a step, as the patched forwards note it. Compiled code notes nothing.
+
+A step begins when the outermost patched model is called. It stays the current one after that call, since a trainer may
+apply the head by itself.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from .._runtime import why_formula
+
+#: In a module's place: the one that last called `enter`.
+CALLER = None
+
+
+@dataclass
+class Step:
+    training: bool
+    number: int = field(default_factory=itertools.count().__next__)
+    #: By a module's id and a kernel's name: why that did not run, or None if it ran.
+    notes: dict[tuple[int, str], str | None] = field(default_factory=dict)
+    #: The same by the kernel's name, for a head that a trainer applies outside the model.
+    head_notes: dict[str, str | None] = field(default_factory=dict)
+    caller: int = 0
+    is_open: bool = True
+
+
+_current: ContextVar[Step | None] = ContextVar("liger_kernels step", default=None)
+#: For each model that was the outermost in a call, its last step in training and its last other one.
+_last_steps: WeakKeyDictionary[nn.Module, dict[bool, Step]] = WeakKeyDictionary()
+
+
+@contextmanager
+def step_of(model: nn.Module) -> Iterator[None]:
+    """Begins a step, unless a model around this one has."""
+    step = _current.get()
+    if step is not None and step.is_open:
+        yield
+        return
+    step = Step(training=model.training and torch.is_grad_enabled())
+    _last_steps.setdefault(model, {})[step.training] = step
+    _current.set(step)
+    try:
+        yield
+    finally:
+        step.is_open = False
+
+
+def last_step_in(model: nn.Module) -> Step | None:
+    """The last one in training, or else the last one."""
+    steps = [step for module in model.modules() for step in _last_steps.get(module, {}).values()]
+    return max(steps, key=lambda step: (step.training, step.number), default=None)
+
+
+def forget(model: nn.Module) -> None:
+    _last_steps.pop(model, None)
+
+
+def _open_step() -> Step | None:
+    """A checkpoint's second forward comes after the step has closed, and adds nothing to it."""
+    step = None if is_compiling() else _current.get()
+    return step if step is not None and step.is_open else None
+
+
+def enter(module: nn.Module, kernel: str, reason: str) -> None:
+    """For a kernel in a function that does not know who calls it. `reason` stands until that function notes more."""
+    if step := _open_step():
+        step.caller = id(module)
+        step.notes[step.caller, kernel] = reason
+
+
+def ran(module: nn.Module | None, kernel: str, first: Tensor, *others: Tensor | None) -> None:
+    """The module has given these tensors to that op, which launched its kernel unless they need the formula."""
+    if step := _open_step():
+        step.notes[step.caller if module is CALLER else id(module), kernel] = why_formula(first, *others)
+
+
+def skipped(module: nn.Module | None, kernel: str, reason: str) -> None:
+    if step := _open_step():
+        step.notes[step.caller if module is CALLER else id(module), kernel] = reason
+
+
+def note_head(kernel: str, reason: str | None) -> None:
+    if not is_compiling() and (step := _current.get()):
+        step.head_notes[kernel] = reason

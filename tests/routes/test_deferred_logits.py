@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import re
 import weakref
 
 import pytest
@@ -121,7 +122,21 @@ def in_inference_mode(logits):
     return logits.mul_(1)
 
 
+def from_repr(logits):
+    numbers = re.findall(r"-?\d+\.\d+(?:e[-+]\d+)?", repr(logits))
+    return torch.tensor([float(number) for number in numbers]).view(logits.shape)
+
+
+def from_storage(logits):
+    address = logits.data_ptr()
+    plain = torch.empty(0, device=logits.device).set_(logits.untyped_storage()).view(logits.shape)
+    assert plain.data_ptr() == address
+    return plain
+
+
 READS = {
+    "repr": from_repr,
+    "storage": from_storage,
     "numpy": lambda logits: torch.from_numpy(logits.detach().cpu().numpy()),
     "tolist": lambda logits: torch.tensor(logits.tolist()),
     "dlpack": lambda logits: torch.from_dlpack(logits.detach()),
@@ -139,12 +154,10 @@ READS = {
 def test_they_can_be_read_in_any_way_after_the_optimizers_step(device, models):
     (ours, plain), inputs = models(), batch(device=device)
     want, outputs = plain(**inputs).logits, [ours(**inputs) for _ in READS]
-    shown = ours(**inputs)
     outputs[0].loss.backward()
     torch.optim.SGD(ours.parameters(), lr=1.0).step()
     for (how, read), output in zip(READS.items(), outputs, strict=True):
         assert torch.allclose(read(output.logits).cpu(), want.cpu(), atol=1e-4), how
-    assert f"{want.flatten()[0].item():.1f}"[:2] in repr(shown) and shown.logits.data_ptr()
 
 
 def test_a_frozen_head_is_not_copied_and_a_change_to_it_is_an_error(device, models):

@@ -5,6 +5,7 @@ Each layout shards a patched model and must give the loss and gradients of a pla
 
 import copy
 import functools
+import itertools
 import os
 import sys
 import warnings
@@ -19,6 +20,7 @@ from torch.distributed.tensor import parallel as tp
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import liger_kernels
+from liger_kernels.patching.deferred import DeferredLogits
 
 from ..oracle import recording
 from .models import assert_same_gradients, batch, build, step
@@ -30,6 +32,16 @@ def whole(tensor):
 
 def gradients_of(model):
     return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+
+
+def rows_of(tensor):
+    return tensor.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def share_of(inputs):
+    """This rank's rows, scaled so that the mean over the ranks is the whole batch's loss."""
+    rows = {name: rows_of(value) for name, value in inputs.items() if torch.is_tensor(value)}
+    return inputs | rows | {"num_items_in_batch": inputs["num_items_in_batch"] / dist.get_world_size()}
 
 
 class Case:
@@ -45,15 +57,10 @@ class Case:
         self.want, self.want_gradients = step(self.plain, self.inputs)
         liger_kernels.patch(self.model)
 
-    def share(self):
-        """This rank's rows, scaled so that the mean over the ranks is the whole batch's loss."""
-        rows = {k: v.chunk(self.world)[dist.get_rank()] for k, v in self.inputs.items() if torch.is_tensor(v)}
-        return self.inputs | rows | {"num_items_in_batch": 8 / self.world}
-
     def check(self, wrapped, inputs=None, unfused=None, backward=torch.Tensor.backward, gradients=None):
         with recording() as launches, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            output = wrapped(**inputs or self.share(), return_token_accuracy=True)
+            output = wrapped(**inputs or share_of(self.inputs), return_token_accuracy=True)
             loss = whole(output.loss).detach().clone()
             backward(output.loss)
         said = [str(each.message) for each in caught if "without fusing" in str(each.message)]
@@ -146,18 +153,21 @@ def dtensor_activations(device):
     assert_same_gradients(dict(enumerate(map(whole, got))), dict(enumerate(want)))
 
 
+def _in_fsdp1(model, head_alone):
+    units = {*model.model.layers, *([model.lm_head] if head_alone else [])}
+    policy = functools.partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, use_orig_params=True, device_id=model.device)
+
+
+def _fsdp1_gradients(wrapped):
+    with FullyShardedDataParallel.summon_full_params(wrapped, with_grads=True):
+        return {name.replace("_fsdp_wrapped_module.", ""): p.grad.clone() for name, p in wrapped.named_parameters()}
+
+
 def _fsdp1(device, head_alone):
     case = Case(device)
-    units = {*case.model.model.layers, *([case.model.lm_head] if head_alone else [])}
-    policy = functools.partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
-    place = torch.device(device, 0) if device != "cpu" else torch.device("cpu")
-    wrapped = FullyShardedDataParallel(case.model, auto_wrap_policy=policy, use_orig_params=True, device_id=place)
-
-    def gradients():
-        with FullyShardedDataParallel.summon_full_params(wrapped, with_grads=True):
-            return {name.replace("_fsdp_wrapped_module.", ""): p.grad.clone() for name, p in wrapped.named_parameters()}
-
-    case.check(wrapped, gradients=gradients)
+    wrapped = _in_fsdp1(case.model, head_alone)
+    case.check(wrapped, gradients=lambda: _fsdp1_gradients(wrapped))
 
 
 def fsdp1(device):
@@ -166,6 +176,74 @@ def fsdp1(device):
 
 def fsdp1_head_alone(device):
     _fsdp1(device, True)
+
+
+OBJECTIVES = {
+    "the loss": lambda output: output.loss,
+    "the loss and the logits": lambda output: output.loss + output.logits.logsumexp(-1).square().mean(),
+    "the logits": lambda output: output.logits.square().mean(),
+}
+
+
+def _is_unread(logits):
+    return isinstance(logits, DeferredLogits) and logits._value.compute is not None
+
+
+def _deferred(device, wrap, name="qwen3", **changes):
+    """Steps under `use_kernels`, one for each objective. The logits of each are compared after the optimizer's step."""
+    torch.manual_seed(0)
+    plain, inputs = build(name, device, **changes), batch(device=device) | {"num_items_in_batch": 8}
+    model = copy.deepcopy(plain)
+    liger_kernels.register_layers()
+    model.set_use_kernels(True)
+    wrapped = wrap(model)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (plain, wrapped)]
+    for used in (*OBJECTIVES, "the loss"):  # DDP notices a lost gradient only in the next step
+        want = plain(**inputs)
+        want_loss = OBJECTIVES[used](want)
+        want_loss.backward()
+        with recording() as launches:
+            got = wrapped(**share_of(inputs))
+        assert "token_kernel" in launches and _is_unread(got.logits), used
+        assert "fused_linear_cross_entropy" in {part.kernel for part in liger_kernels.last_step(wrapped).ran}, used
+        loss = OBJECTIVES[used](got)
+        loss.backward()
+        mean = loss.detach() / dist.get_world_size()
+        dist.all_reduce(mean)
+        torch.testing.assert_close(mean, want_loss.detach())
+        gradients = _fsdp1_gradients(wrapped) if isinstance(wrapped, FullyShardedDataParallel) else gradients_of(model)
+        assert_same_gradients(gradients, gradients_of(plain))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        assert _is_unread(got.logits) == (used == "the loss"), used
+        torch.testing.assert_close(got.logits, rows_of(want.logits), rtol=1e-4, atol=1e-4)
+
+
+def deferred_ddp(device):
+    for name, find_unused in itertools.product(("qwen3", "gemma2"), (False, True)):  # Gemma 2 caps a tied head
+        wrap = functools.partial(torch.nn.parallel.DistributedDataParallel, find_unused_parameters=find_unused)
+        _deferred(device, wrap, name)
+
+
+def deferred_fsdp1(device):
+    _deferred(device, lambda model: _in_fsdp1(model, head_alone=False))
+    _deferred(device, lambda model: _in_fsdp1(model, head_alone=True))
+    _deferred(device, lambda model: _in_fsdp1(model, head_alone=False), "gemma2")
+
+
+def deferred_fsdp2(device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+
+    def shard(model, *units):
+        for unit in (*model.model.layers, *units, model):
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    _deferred(device, shard)
+    _deferred(device, lambda model: shard(model, model.lm_head))
+    _deferred(device, lambda model: shard(model, [model.model.norm, model.lm_head]))
+    _deferred(device, lambda model: shard(model, [model.model.embed_tokens, model.lm_head]), "gemma2")
 
 
 def _tiled_mlp(device, wrap, num_shards):

@@ -41,6 +41,10 @@ def test_two_ranks_over_gloo(tmp_path):
     run_ranks(tmp_path, 2, "cpu", layouts)
 
 
+def test_deferred_logits_on_two_ranks_over_gloo(tmp_path):
+    run_ranks(tmp_path, 2, "cpu", ["deferred_ddp", "deferred_fsdp1", "deferred_fsdp2"])
+
+
 @pytest.mark.gpu
 def test_fsdp_on_one_gpu(tmp_path):
     run_ranks(tmp_path, 1, "cuda", ["fsdp1", "fsdp1_head_alone", "fsdp2_head_alone"])

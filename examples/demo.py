@@ -1,11 +1,11 @@
-"""Load a language model with `use_kernels=True`, and compare it with the same model in eager PyTorch."""
+"""Load a language model with `use_kernels=True`, generate, take a training step, and compare with eager PyTorch."""
 
 import argparse
+import math
 import os
 import tempfile
-from collections import Counter
+import warnings
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,11 +13,14 @@ import torch
 DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
 if DEVICE is None:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this on import, and transformers imports Triton.
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")  # On every inf.
 
 from huggingface_hub import hf_hub_download  # noqa: E402
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError  # noqa: E402
 from kernels import get_local_kernel  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config, logging  # noqa: E402
+
+Gradients = dict[str, torch.Tensor]
 
 
 def is_reachable(model: str) -> bool:
@@ -60,16 +63,19 @@ def generate(model: Any, prompt: torch.Tensor, count: int) -> tuple[list[int], t
     return output.sequences[0, prompt.shape[1] :].tolist(), output.logits[0].float()
 
 
-def swapped_layers(model: torch.nn.Module, package: ModuleType) -> Counter[str]:
-    """How many of the model's hooks now run each of the package's layers."""
-    layers: dict[str, Any] = {name: getattr(package.layers, name) for name in package.layers.__all__}
-    names = {layer.forward: name for name, layer in layers.items() if hasattr(layer, "forward")}
-    swaps: Counter[str] = Counter()
-    for module in model.modules():
-        for hooked in (module, *getattr(module, "_kernel_funcs", {}).values()):
-            if name := names.get(getattr(hooked.forward, "__func__", None)):
-                swaps[f"{hooked.kernel_layer_name} -> {name}"] += 1
-    return swaps
+def training_step(model: Any, tokens: torch.Tensor) -> tuple[float, Gradients]:
+    """The loss of predicting each next token, and its gradients."""
+    torch.manual_seed(0)  # For a model with dropout.
+    tokens = tokens.to(model.device)
+    loss = model.train()(tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    return loss.item(), {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def gradient_difference(ours: Gradients, eager: Gradients) -> tuple[float, float]:
+    """The norm of the difference between all the gradients, and the norm of eager's."""
+    differences = [(ours[name].float() - gradient.float()).norm().item() for name, gradient in eager.items()]
+    return math.hypot(*differences), math.hypot(*(gradient.float().norm().item() for gradient in eager.values()))
 
 
 def compare(source: str, tokenizer: Any, args: argparse.Namespace) -> None:
@@ -79,23 +85,31 @@ def compare(source: str, tokenizer: Any, args: argparse.Namespace) -> None:
     prompt = encode(tokenizer, args.prompt)
     print(f"Prompt:  {args.prompt!r}")
     # Eager goes first, because kernels 0.16 swaps a function such as RoPE for every model in the process.
-    eager_tokens, eager_logits = generate(load(source, use_kernels=False), prompt, args.tokens)
-    print(f"Eager:   {show(eager_tokens)}", flush=True)
+    model = load(source, use_kernels=False)
+    eager_tokens, eager_logits = generate(model, prompt, args.tokens)
+    print(f"\nEager:   {show(eager_tokens)}", flush=True)
+    answered = torch.cat([prompt, torch.tensor([eager_tokens])], dim=1)
+    eager_loss, eager_gradients = training_step(model, answered)
+    del model
 
     liger_kernels = get_local_kernel(args.build)
     liger_kernels.register_layers()
     model = load(source, use_kernels=True)
-    swaps = swapped_layers(model, liger_kernels)
-    print("\nLayers swapped:" if swaps else "\nNo layer was swapped: this model has no hooks.")
-    for swap, count in swaps.most_common():
-        print(f"{count:5} x {swap}", flush=True)
 
     tokens, logits = generate(model, prompt, args.tokens)
     same = sum(ours == theirs for ours, theirs in zip(tokens, eager_tokens, strict=False))
     difference, largest = (logits - eager_logits).abs().max().item(), eager_logits.abs().max().item()
-    print(f"\nKernels: {show(tokens)}")
+    print(f"Kernels: {show(tokens)}")
     print(f"Difference from eager: {same} of {len(eager_tokens)} tokens are the same.")
     print(f"The first token's logits differ by at most {difference:.1e}; the largest logit is {largest:.1f}.")
+
+    print(f"\nA training step on the prompt and eager's answer, {answered.numel()} tokens:")
+    print(f"Eager:   loss {eager_loss:.6f}", flush=True)
+    loss, gradients = training_step(model, answered)
+    difference, norm = gradient_difference(gradients, eager_gradients)
+    print(f"Kernels: loss {loss:.6f}")
+    print(f"The gradients differ by {difference:.1e} in norm; their norm is {norm:.2f}.")
+    print(f"\n{liger_kernels.last_step(model)}")
 
 
 def main() -> None:

@@ -27,5 +27,5 @@ for mode in (Mode.INFERENCE, Mode.TRAINING):
         kernelize(norm, mode=mode, device="npu", use_fallback=False)
     assert norm.forward.__func__ is package.layers.LigerRMSNorm.forward
 
-package.register_layers()
+package.register_layers(hooks_only=True)
 assert_swaps_in_both_modes(model, package, "npu")

@@ -1,4 +1,7 @@
-"""Run the examples under "Three ways in" as they are written, and compare their results with eager PyTorch."""
+"""Run the examples under "Three ways in" as they are written, and compare their results with eager PyTorch.
+
+It prints nothing of its own.
+"""
 
 import copy
 import re
@@ -19,6 +22,8 @@ mapping, use_kernels, own_code = re.findall(r"^```python\n(.*?)^```", section, r
 (name,) = set(re.findall(r'from_pretrained\("(.+?)"', section))
 save_small_llama(name)
 build = get_kernel("kernels-community/liger_kernels", version=1)
+use_kernels_of_the_build, alternatives = re.subn(r"import liger_kernels  # or: ", "import kernels; ", use_kernels)
+assert alternatives == 1
 
 
 def run(example, package, ops):
@@ -27,15 +32,14 @@ def run(example, package, ops):
         exec(compile(example, "README.md", "exec"), scope)
     assert_ran(record, ops)
     unswap(scope["model"])  # On kernels 0.16 a swapped rotary function would reach the eager model too.
-    return scope
+    return scope, record
 
 
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-for example, package, ops in ((mapping, build, ["norm"]), (use_kernels, liger_kernels, ["norm", "rope"])):
-    scope = run(example, package, ops)
+def assert_matches_eager(scope, package):
     eager = AutoModelForCausalLM.from_pretrained(name, use_kernels=False).to(scope["device"])
     with launches(package) as record:
         expected = eager(scope["tokens"], labels=scope["tokens"])
@@ -44,7 +48,20 @@ for example, package, ops in ((mapping, build, ["norm"]), (use_kernels, liger_ke
     assert_close(scope["logits"], expected.logits)
     assert_close(gradients(scope["model"]), gradients(eager))
 
-scope = run(own_code, build, ["glu"])
+
+scope, _ = run(mapping, build, ["norm"])
+assert_matches_eager(scope, build)
+
+for example, package in ((use_kernels, liger_kernels), (use_kernels_of_the_build, build)):
+    scope, record = run(example, package, ["norm", "rope", "glu"])
+    assert_ran(record, ["_token_kernels"], ["forward"])  # The fused loss computes its gradients there too.
+    report = package.last_step(scope["model"])
+    fused = {"fused_linear_cross_entropy", "glu", "norm + projections", "residual + norm + MLP"}
+    assert fused <= {part.kernel for part in report.ran}, report
+    assert not report.not_run, report
+    assert_matches_eager(scope, package)
+
+scope, _ = run(own_code, build, ["glu"])
 assert_close(scope["hidden"], torch.nn.functional.rms_norm(scope["x"], (64,), eps=1e-6))
 eager = copy.deepcopy(scope["model"])
 eager.zero_grad()

@@ -1,4 +1,4 @@
-"""After `register_layers()` of either copy, nothing in transformers' table can take a hook back."""
+"""After `register_layers(hooks_only=True)` of either copy, nothing in transformers' table can take a hook back."""
 
 import copy
 from unittest import mock
@@ -69,7 +69,7 @@ save_small_llama("model")
 tokens = torch.tensor([[1, 2, 3]], device=best_device())
 
 for package in (liger_kernels, get_kernel("kernels-community/liger_kernels", version=1)):
-    package.register_layers()
+    package.register_layers(hooks_only=True)
     model = AutoModelForCausalLM.from_pretrained("model", use_kernels=True).to(tokens.device)
     assert_swapped(model, package)
     with launches(package) as record:
@@ -77,6 +77,7 @@ for package in (liger_kernels, get_kernel("kernels-community/liger_kernels", ver
             model(tokens)
         model.train()(tokens, labels=tokens).loss.backward()
     assert_ran(record, ("norm", "rope"))
+    assert "not patched" in package.last_step(model).summary
 
     for capability in ((9, 0), (8, 0)):  # The rival's comes first, since kernels 0.16 keeps the first that it sees.
         with mock.patch("torch.cuda.get_device_capability", return_value=capability):

@@ -21,3 +21,10 @@ pytest: compat-environments
 
 compat: compat-environments
 	$(PYTEST) tests/compat
+
+# examples/trl_finetune.py on a fresh build. MODEL and STEPS are its --model and --steps.
+.PHONY: trl-demo
+
+trl-demo: build .envs/trl-1.20/.ready .envs/datasets/.ready
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=.envs/trl-1.20/site-packages:.envs/datasets/site-packages \
+		$(PYTHON) examples/trl_finetune.py $(if $(MODEL),--model "$(MODEL)") $(if $(STEPS),--steps $(STEPS))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from .harness import packages, run
+from .harness import environment, packages, run
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +21,14 @@ def test_trl_post_training_through_use_liger_kernel(site, tmp_path):
 
 def test_trl_through_use_kernels(tmp_path):
     run("with_trl_kernels.py", tmp_path, *packages("trl-1.20", "datasets"))
+
+
+def test_trl_with_a_patched_model(site, tmp_path):
+    run("with_trl_patched.py", tmp_path, site, environment("peft"), *packages("trl-1.20", "datasets"))
+
+
+def test_a_trl_that_differs_is_left_alone(tmp_path):
+    run("with_trl_changed.py", tmp_path, *packages("trl-1.20", "datasets"))
 
 
 @pytest.mark.parametrize("trainer", ["llamafactory", "veomni", "verl"])

@@ -1,21 +1,19 @@
-"""TRL's `SFTTrainer` with `use_kernels=True` gives the plain run's figures. It needs no compat."""
+"""TRL's trainers with `use_kernels=True` give the plain run's figures. That needs no compat."""
 
-from datasets import Dataset
-from small import LAYERS, SCHEDULE, compare, figures, save_model, sentences
-from trl import SFTConfig, SFTTrainer
+from functools import partial
+
+from small import compare
+from trl_trainers import DPO, GRPO, KTO, RLOO, SFT, WEIGHTED_DPO, build, train, train_on_ours
 
 import liger_kernels
 
 liger_kernels.register_layers()
-tokenizer = save_model()
-train, held_out = (Dataset.from_dict({"text": sentences(count)}) for count in (12, 4))
 
 
-def run(ours):
-    config = SFTConfig(**SCHEDULE, model_init_kwargs={"use_kernels": ours})
-    trainer = SFTTrainer("model", config, train_dataset=train, eval_dataset=held_out, processing_class=tokenizer)
-    trainer.train()
-    return figures(trainer.state.log_history, "mean_token_accuracy")
+def run(method, ours):
+    trainer = build(method, options={"model_init_kwargs": {"use_kernels": ours}})
+    return (train_on_ours if ours else train)(method, trainer)
 
 
-compare(run, LAYERS - {"_glu_kernel"})  # transformers puts no hook on Llama's MLP
+for method in SFT, DPO, WEIGHTED_DPO, KTO, GRPO, RLOO:
+    compare(partial(run, method))

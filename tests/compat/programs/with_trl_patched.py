@@ -1,0 +1,90 @@
+"""TRL's trainers on a model that `patch` has patched, before or after the trainer is built, or that compat has."""
+
+import torch
+from peft import LoraConfig
+from small import DEVICE, compare
+from transformers import AutoModelForCausalLM
+from trl_trainers import DPO, SFT, build, heads_left_to_trl, is_among, reason_against, train, train_on_ours
+
+import liger_kernels
+from tests.oracle import recording
+
+
+def load(*, patched):
+    model = AutoModelForCausalLM.from_pretrained("model", use_kernels=False).to(DEVICE)
+    if patched:
+        liger_kernels.patch(model)
+    return model
+
+
+def train_dpo(trainer, ours):
+    """The reference is the policy's twin until the first update, so the two must round alike."""
+    found = (train_on_ours if ours else train)(DPO, trainer)
+    assert found["rewards/chosen"][0] == found["rewards/rejected"][0] == 0, found
+    return found
+
+
+def patched_first(ours):
+    return train_dpo(build(DPO, load(patched=ours)), ours)
+
+
+def patched_last(ours):
+    trainer = build(DPO)
+    if ours:
+        assert liger_kernels.patch(trainer.model).swapped[""] == "log_probs, for TRL"
+    return train_dpo(trainer, ours)
+
+
+def by_the_trainers_switch(ours):
+    return train_dpo(build(DPO, options={"use_liger_kernel": ours}), ours)
+
+
+def with_lora(ours):
+    """The report does not claim the fusions that an adapter switches off."""
+    torch.manual_seed(0)
+    trainer = build(SFT, load(patched=ours), peft_config=LoraConfig(r=2, target_modules="all-linear"))
+    if not ours:
+        return train(SFT, trainer)
+    found = train_on_ours(SFT, trainer)
+    report = liger_kernels.last_step(trainer.model)
+    print(report)
+    assert {part.kernel for part in report.ran} == {"rms_norm", "residual + norm", "rope", "glu", "log_probs"}
+    assert {part.kernel for part in report.not_run} == {"norm + projections", "residual + norm + MLP"}
+    assert all("peft" in part.reason for part in report.not_run)
+    return found
+
+
+def a_reference_that_is_passed_in_stays_plain():
+    reference = load(patched=False)
+    trainer = build(DPO, load(patched=True), ref_model=reference)
+    with heads_left_to_trl() as weights:
+        train(DPO, trainer)
+    assert is_among(reference, weights) and not is_among(trainer.model, weights)
+    assert "not patched" in str(liger_kernels.last_step(reference))
+
+
+def other_models_and_an_unpatched_one_are_trls():
+    patched, other = build(DPO, load(patched=True)), build(DPO)
+    train_on_ours(DPO, patched)
+    liger_kernels.unpatch(patched.model)
+    for trainer in other, patched:
+        with recording() as launched, heads_left_to_trl() as weights:
+            trainer.evaluate()
+        assert not launched, launched
+        assert is_among(trainer.model, weights) and is_among(trainer.ref_model, weights)
+
+
+def the_switch_leaves_the_head_to_trl():
+    trainer = build(SFT)
+    liger_kernels.patch(trainer.model, log_probs=False)
+    with recording() as launched, heads_left_to_trl() as weights:
+        train(SFT, trainer)
+    assert is_among(trainer.model, weights) and "rope_kernel" in launched and "token_kernel" not in launched
+    assert reason_against(trainer.model, "log_probs") == "log_probs is off"
+
+
+for run in patched_first, patched_last, by_the_trainers_switch, with_lora:
+    compare(run)
+a_reference_that_is_passed_in_stays_plain()
+other_models_and_an_unpatched_one_are_trls()
+the_switch_leaves_the_head_to_trl()

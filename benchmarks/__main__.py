@@ -15,18 +15,19 @@ import torch
 
 from liger_kernels._runtime import default_device
 
-from . import charts, decoding, divergences, losses, mlps, norms, ops, policies, report, rows, training
-from .case import Settings
+from . import charts, decoding, divergences, losses, mlps, norms, ops, policies, report, rows, trainers, training
+from .case import Settings, installed
 from .timing import free_memory
 
-AREAS = ops, norms, rows, mlps, losses, divergences, policies, decoding, training
+AREAS = ops, norms, rows, mlps, losses, divergences, policies, decoding, training, trainers
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
+PACKAGES = "torch", "triton", "triton-ascend", "transformers", "kernels", "trl", "liger-kernel", "cut-cross-entropy"
 
 
 def _machine(device: torch.device) -> dict[str, str]:
     facts = {"device": "CPU" if device.type == "cpu" else getattr(torch, device.type).get_device_name(device)}
-    for name in ("torch", "triton", "triton-ascend", "transformers", "kernels", "liger-kernel", "cut-cross-entropy"):
+    for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[name] = importlib.metadata.version(name)
     return facts
@@ -51,6 +52,9 @@ def main() -> None:
         parser.error(f"--load finds no results in {arguments.json}")
 
     if not arguments.load:
+        chosen = [case for case in chosen if case.needs is None or installed(case.needs)]
+        if not chosen:
+            parser.error("--only matches no case whose packages are installed")
         device = default_device()
         settings = Settings(device, arguments.rounds, arguments.small or device.type == "cpu")
         run: dict[str, Any] = {"machine": _machine(device), "small": settings.small, "results": []}

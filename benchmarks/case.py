@@ -42,10 +42,11 @@ class Case:
     suite: str
     name: str
     run: Callable[[Settings], Result]
+    needs: str | None = None  # a module without which the case is left out
 
 
 @cache
-def _installed(module: str) -> Any:
+def installed(module: str) -> Any:
     try:
         if getattr(importlib.import_module(module.partition(".")[0]), "__version__", "").endswith("+compat"):
             raise ImportError("compat stands in for it, so we would race ourselves")
@@ -57,7 +58,7 @@ def _installed(module: str) -> Any:
 
 def peer(module: str, settings: Settings) -> Any:
     """A peer's module, or None if it is not installed or, on a CPU, has no kernels to run."""
-    return None if settings.device.type == "cpu" else _installed(module)
+    return None if settings.device.type == "cpu" else installed(module)
 
 
 def contenders(settings: Settings, ours: Any, eager: Any, **peers: Any) -> dict[str, Any]:

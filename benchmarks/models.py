@@ -15,7 +15,7 @@ import liger_kernels
 from .case import COMPILED, LIGER, OURS, Settings, peer
 from .timing import free_memory, shuffled
 
-BOTH, HUB = "liger_kernels, compiled", "use_kernels=True"
+BOTH, HUB, LOADED = "liger_kernels, compiled", "use_kernels=True", "from_pretrained, patch"
 PROFILED = "liger_kernels, profiled"  # a process launches more slowly ever after it has run the profiler
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
 
@@ -73,13 +73,13 @@ def built(name: str, model: str, s: Settings) -> Any:
     torch.manual_seed(0)
     with s.device:
         net = auto.from_config(config, dtype=torch.bfloat16)
-    if name == HUB:
-        liger_kernels.register_layers()
+    if name in (HUB, LOADED):
+        liger_kernels.register_layers(hooks_only=name == LOADED)  # so `patch` finds norms that are already mapped
         transformers.logging.disable_progress_bar()
         with tempfile.TemporaryDirectory() as folder:
             net.save_pretrained(folder)
             net = auto.from_pretrained(folder, dtype=torch.bfloat16, device_map=s.device, use_kernels=True)
-    if name in (OURS, BOTH, PROFILED):
+    if name in (OURS, BOTH, PROFILED, LOADED):
         liger_kernels.patch(net)
     if name in (COMPILED, BOTH):
         for module in (*net.model.layers, net.model.norm):

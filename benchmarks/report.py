@@ -13,6 +13,8 @@ class Suite(NamedTuple):
 
 SUITES = {
     "step": Suite("A training step on 4 x 2048 tokens: ms (peak GB)", 1e3, "floor", " ({gb:.1f})"),
+    "routes": Suite("The same step by each way in: ms (peak GB)", 1e3, "", " ({gb:.2f})"),
+    "trl": Suite("An update of Llama-3.2-1B with TRL's defaults: ms (peak GB)", 1e3, "", " ({gb:.2f})"),
     "longest": Suite("The longest sequence whose step fits the card, in tokens"),
     "lengths": Suite("Triton compilations after the third step, when every step has another length"),
     "decode": Suite("Greedy decoding, ms a token", 1e3),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .case import COMPILED, EAGER, LIGER, OURS, Case, Result, Settings
-from .models import BOTH, PROFILED, ask, available, built, dismiss, in_turns
+from .models import BOTH, HUB, LOADED, PROFILED, ask, available, built, dismiss, in_turns
 from .timing import free_memory, kernels_us, wall_us
 
 BATCH, LENGTH, STEPS = 4, 2048, 3
@@ -83,7 +83,7 @@ def _profile(name: str, model: str, s: Settings) -> dict[str, float]:
     return kernels
 
 
-def training_step(model: str, names: tuple[str, ...], s: Settings) -> Result:
+def training_step(model: str, names: tuple[str, ...], s: Settings, *, with_floor: bool = True) -> Result:
     everyone = available(s, *names)
     ready = list(ask(everyone, _build, model, s))
     groups = [[name for name in ready if name in (COMPILED, BOTH)]]  # compiling takes the longest
@@ -91,7 +91,7 @@ def training_step(model: str, names: tuple[str, ...], s: Settings) -> Result:
     warm = [name for group in groups for name in ask(group, _warm_up, model, s)]
     rounds = in_turns([name for name in ready if name in warm], _round, model, s)
     ask(everyone, dismiss, s)
-    kernels = ask([PROFILED], _profile, model, s).get(PROFILED, {}) if s.device.type == "cuda" else {}
+    kernels = ask([PROFILED], _profile, model, s).get(PROFILED, {}) if with_floor and s.device.type == "cuda" else {}
     return Result(
         {name: statistics.median(us for us, _ in each) for name, each in rounds.items()},
         sum(us for kernel, us in kernels.items() if FLOOR.search(kernel)) or None,
@@ -150,12 +150,11 @@ def longest_sequence(model: str, s: Settings) -> Result:
     return Result({}, values=values)
 
 
-PLAIN = (OURS, EAGER, LIGER)
+PLAIN, ROUTES = (OURS, EAGER, LIGER), (OURS, LOADED, HUB)
+DENSE = "Qwen3-0.6B", "Llama-3.2-1B", "Llama-3-8B, 8 layers"
 CASES = [
-    *(
-        Case("step", model, partial(training_step, model, (OURS, EAGER, COMPILED, LIGER, BOTH)))
-        for model in ("Qwen3-0.6B", "Llama-3.2-1B", "Llama-3-8B, 8 layers")
-    ),
+    *(Case("step", model, partial(training_step, model, (OURS, EAGER, COMPILED, LIGER, BOTH))) for model in DENSE),
+    *(Case("routes", model, partial(training_step, model, ROUTES, with_floor=False)) for model in DENSE),
     *(
         Case("step", model, partial(training_step, model, PLAIN))
         for model in ("Qwen3-30B-A3B, 4 layers", "Qwen2.5-VL-3B, 8 + 8 layers")

@@ -13,6 +13,9 @@ import liger_kernels
 from benchmarks.benchmark import LigerKernelsBenchmark
 from benchmarks.case import Settings, peer
 
+from .compat.harness import packages
+from .hub.harness import python
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -32,6 +35,7 @@ def test_the_harness_writes_results_tables_and_charts(tmp_path):
         "mlp",
         "decode",
         "step",
+        "routes",
         "lengths",
     }
     for row in rows:
@@ -40,6 +44,15 @@ def test_the_harness_writes_results_tables_and_charts(tmp_path):
         assert f"| {row['name']} |" in run.stdout
     assert "RMSNorm 16384 x 4096" in (tmp_path / "ops.svg").read_text()
     assert "Qwen3-0.6B" in (tmp_path / "steps.svg").read_text()
+
+
+@pytest.mark.slow
+def test_the_cases_that_need_trl(tmp_path):
+    options = "--small", "--rounds=1", "--only=^trl:", f"--json={tmp_path / 'results.json'}"
+    python("-m", "benchmarks", *options, path=packages("trl-1.20", "datasets"), cwd=ROOT, TRITON_INTERPRET=None)
+    rows = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [row["name"] for row in rows] == ["SFT", "DPO", "GRPO"]
+    assert all(row["us"]["liger_kernels"] > 0 and row["us"]["TRL alone"] > 0 for row in rows)
 
 
 @pytest.mark.parametrize("name", [name[10:] for name in dir(LigerKernelsBenchmark) if name.startswith("benchmark_")])

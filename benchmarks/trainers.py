@@ -39,8 +39,9 @@ class Measured(NamedTuple):
 def _save_checkpoint(name: str, folder: Path, s: Settings) -> None:
     """The model, with a tokenizer whose words are the numbers of its tokens."""
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast, logging
 
+    logging.disable_progress_bar()
     net = built(name, MODEL, s)
     net.save_pretrained(folder)
     core = Tokenizer(models.WordLevel({str(token): token for token in range(net.config.vocab_size)}, "0"))

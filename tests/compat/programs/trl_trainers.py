@@ -1,4 +1,4 @@
-"""Small runs of TRL 1.20's trainers, which keep its checkpointing, and the proof of whose log-probabilities they used."""
+"""Small runs of TRL 1.20's trainers, with its checkpointing, and the proof of whose log-probabilities they used."""
 
 from contextlib import contextmanager
 from typing import NamedTuple

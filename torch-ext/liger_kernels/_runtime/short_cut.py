@@ -48,6 +48,7 @@ def find_short_cut(kernel: Any, device_index: int) -> ShortCut | None:
     head = (kernel.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
     no_scratch = (None, None)  # global, and the profiler's
     no_hooks = (None, None, None)  # what the hooks are told, and the two hooks
+    settings: tuple[object, ...]
     if packs_arguments:
         signature = (launcher.arg_annotations, launcher.kernel_signature)
         settings = (*head, kernel.packed_metadata, *no_hooks, *no_scratch, *signature)

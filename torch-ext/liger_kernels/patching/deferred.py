@@ -71,7 +71,7 @@ class DeferredLogits(Tensor):
     __dlpack__ = _reading("__dlpack__")
     __reduce_ex__ = _reading("__reduce_ex__")
     __deepcopy__ = _reading("__deepcopy__")
-    __repr__ = _reading("__repr__")
+    __repr__ = _reading("__repr__")  # type: ignore[assignment]
 
 
 class _DeferredLinear(torch.autograd.Function):

@@ -4,13 +4,15 @@ import contextlib
 
 import torch
 
-from liger_kernels._runtime import Launch
+import liger_kernels
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 @contextlib.contextmanager
-def recording():
+def recording(package=liger_kernels):
+    """Gives the names of the kernels that this copy of the package launches."""
+    Launch = package._runtime.Launch
     names, plain = [], Launch.__call__
 
     def call(self, *tensors):

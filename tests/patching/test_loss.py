@@ -236,7 +236,9 @@ def test_the_stand_in_is_right_for_any_use(device, use):
     head, hidden = nn.Linear(8, 7, device=device), torch.randn(2, 4, 8, device=device)
     want = USES[use](head(hidden))
     labels = torch.randint(5, want.shape[:-1], device=device)
-    call = Call(head, True, {}, None, labels)
+    model = nn.ModuleDict({"lm_head": head})
+    model.loss_function = None
+    call = Call(model, {}, labels, fuse=True, defer=False)
     lazy = call.lm_head(hidden)
     assert isinstance(lazy, Logits)
     got = call.loss_function(USES[use](lazy), None, None, shift_labels=labels)

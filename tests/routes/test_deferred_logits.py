@@ -204,3 +204,31 @@ def test_a_compiled_model_computes_them(device, models):
     ours.compile(fullgraph=True, backend="aot_eager")
     got, want = ours(**inputs), plain(**inputs)
     assert_close((got.loss, got.logits), (want.loss, want.logits))
+
+
+@pytest.mark.parametrize("watch", [lambda z: z.register_hook(torch.zeros_like), lambda z: z.retain_grad()])
+def test_watching_their_gradient_warns_that_the_loss_bypasses_them(device, models, watch):
+    logits = models()[0](**batch(device=device)).logits
+    with pytest.warns(UserWarning, match="skip_logits=False"):
+        watch(logits)
+
+
+@pytest.mark.parametrize("reshape", [lambda z: z.transpose_(1, 2), lambda z: z.unsqueeze_(0)])
+def test_they_are_reshaped_in_place(device, models, reshape):
+    inputs, found = batch(device=device), []
+    for model in models():
+        logits = model(**inputs).logits
+        alias = logits.detach()
+        reshape(logits)
+        logits[..., :3].sin().sum().backward()
+        found.append((logits.shape, logits.detach() + 0, alias + 0, gradients(model)))
+    assert_close(*found)
+
+
+def test_their_data_is_assigned(device, models):
+    logits = models()[0](**batch(device=device)).logits
+    want = logits.detach().cos()
+    logits.data = logits.data.cos()
+    assert torch.equal(logits, want)
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        logits.data = want[0]

@@ -201,3 +201,21 @@ def test_accelerates_hooks_come_and_go(device, saved, route):
     assert launched(model, inputs) == want
     remove_hook_from_submodules(model)
     assert launched(model, inputs) == want
+
+
+@pytest.mark.parametrize("use_kernels", [False, True])
+def test_a_model_loaded_through_a_patched_one_s_class_starts_afresh(device, saved, use_kernels):
+    (plain, load), inputs = saved(), batch(device=device)
+    liger_kernels.register_layers()
+    first = load()
+    second = first.from_pretrained(first.name_or_path, use_kernels=use_kernels, device_map=device)
+    assert launched(second, inputs) == launched(first if use_kernels else plain, inputs)
+
+
+def test_the_report_says_when_a_layer_runs_for_a_switch_that_is_off(device, saved):
+    liger_kernels.register_layers()
+    model = saved()[1]()
+    liger_kernels.patch(model, rope=False, rms_norm=False)
+    assert {"rope_kernel", "norm_forward_kernel"} <= set(launched(model.eval(), batch(device=device)))
+    reasons = {part.reason for part in liger_kernels.last_step(model).not_run if part.kernel in ("rope", "norm")}
+    assert len(reasons) == 2 and all("a layer from kernelize" in reason for reason in reasons)

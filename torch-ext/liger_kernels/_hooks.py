@@ -37,10 +37,14 @@ def has_global_hooks() -> bool:
     return bool(_GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1] or _GLOBAL_HOOKS[2] or _GLOBAL_HOOKS[3])
 
 
+def only_moves_parameters(hook: Any) -> bool:
+    return (_origin(getattr(hook, "func", hook)) or "").startswith(_MOVERS)  # FSDP1's are partial functions
+
+
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook may read or change what the module computes."""
     for hook in hooks_of(module):
-        if not (_origin(hook) or "").startswith(_MOVERS):
+        if not only_moves_parameters(hook):
             return True
     return False
 

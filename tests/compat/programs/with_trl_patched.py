@@ -1,5 +1,7 @@
 """TRL's trainers on a model that `patch` has patched, before or after the trainer is built, or that compat has."""
 
+import copy
+
 import torch
 from peft import LoraConfig
 from small import DEVICE, compare
@@ -8,6 +10,8 @@ from trl_trainers import DPO, SFT, build, heads_left_to_trl, is_among, reason_ag
 
 import liger_kernels
 from tests.oracle import recording
+
+IDS = torch.arange(3, 9, device=DEVICE)[None]
 
 
 def load(*, patched):
@@ -83,8 +87,40 @@ def the_switch_leaves_the_head_to_trl():
     assert reason_against(trainer.model, "log_probs") == "log_probs is off"
 
 
+def a_deep_copy_is_patched_by_itself():
+    """Also once accelerate has wrapped the forward."""
+    for patched in False, True:
+        trainer = build(SFT, load(patched=patched), options={"bf16": True})
+        trainer.train()
+        twin = copy.deepcopy(trainer.model)
+        (liger_kernels.unpatch if patched else liger_kernels.patch)(twin)
+        for model, ours in (trainer.model, patched), (twin, not patched):
+            with heads_left_to_trl() as weights:
+                model(input_ids=IDS, labels=IDS, fused_lm_head=True)
+            assert is_among(model, weights) != ours
+
+
+def an_ordinary_call_gets_our_loss_from_a_late_patch():
+    model = build(SFT).model.train()
+    liger_kernels.patch(model)
+    assert model(input_ids=IDS, labels=IDS).logits is None
+    liger_kernels.unpatch(model)
+    assert model(input_ids=IDS, labels=IDS).logits is not None
+
+
+def the_reference_of_an_eager_policy_is_eager():
+    liger_kernels.register_layers()
+    trainer = build(DPO, load(patched=False))
+    with recording() as launched:
+        train_dpo(trainer, ours=False)
+    assert not launched, launched
+
+
 for run in patched_first, patched_last, by_the_trainers_switch, with_lora:
     compare(run)
 a_reference_that_is_passed_in_stays_plain()
 other_models_and_an_unpatched_one_are_trls()
 the_switch_leaves_the_head_to_trl()
+a_deep_copy_is_patched_by_itself()
+an_ordinary_call_gets_our_loss_from_a_late_patch()
+the_reference_of_an_eager_policy_is_eager()  # last, since it registers the layers

@@ -1,16 +1,20 @@
 """Logits that are computed when they are first read, for a program that may or may not want them beside a fused loss.
 
-They are a tensor with a place in autograd's graph, so hooks, DDP, FSDP and custom functions treat them as any other.
+They are a tensor in autograd's graph, so DDP, FSDP and custom functions treat them as any other. But they stand beside
+the loss, not before it: only what a program computes from them sends a gradient through them.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
+from .._hooks import only_moves_parameters
 from .._runtime import autocast_dtype, first_order_only
 
 aten = torch.ops.aten
@@ -41,6 +45,13 @@ def _reading(name: str) -> Callable[..., Any]:
     return method
 
 
+def _warn_of_gradient() -> None:
+    warnings.warn(
+        "The fused loss sends no gradient through the logits. To see or change it there, pass skip_logits=False.",
+        stacklevel=3,
+    )
+
+
 class DeferredLogits(Tensor):
     _value: _Value
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -61,8 +72,33 @@ class DeferredLogits(Tensor):
             by_numbers = all(isinstance(other, (int, float)) for other in args[1:])
             if keeps_layout and by_numbers and dtype.is_floating_point and device == first.device:
                 return cls(_Value(lambda: function(compute(), *args[1:], **kwargs)), first.shape, dtype, device)
-        args, kwargs = tree_map_only(cls, lambda logits: logits._value.read(), (args, kwargs))
-        return function(*args, **kwargs)
+        plain_args, plain_kwargs = tree_map_only(cls, lambda logits: logits._value.read(), (args, kwargs))
+        if torch.Tag.inplace_view in function.tags and isinstance(first, cls):  # its aliases keep their shape
+            reshaped = function(plain_args[0].detach(), *plain_args[1:], **plain_kwargs)
+            first._value = _Value(lambda: reshaped)
+            first._value.read()
+            return return_and_correct_aliasing(function, args, kwargs, first)
+        return function(*plain_args, **plain_kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError("Deferred logits keep their shape, dtype and device. Pass skip_logits=False.")
+        self._value = _Value(new.detach().clone)
+        self._value.read()
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        if not only_moves_parameters(hook):
+            _warn_of_gradient()
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        _warn_of_gradient()
+        super().retain_grad()
 
     data_ptr = _reading("data_ptr")
     untyped_storage = _reading("untyped_storage")

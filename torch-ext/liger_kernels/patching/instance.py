@@ -11,7 +11,7 @@ from torch import nn
 from .attention import attention_swap
 from .blocks import mlp_swap, norm_swap
 from .integrations import trl
-from .integrations.hub_layers import drop_layer, has_layer_that_gives_way
+from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
 from .layer import layer_swap
 from .loss import head_owner, loss_swap
 from .model import model_swap
@@ -68,7 +68,8 @@ def decide(rule: Rule, module: nn.Module, switches: Switches) -> Swap | Left | N
     if not isinstance(found, Swap):
         return found
     if not getattr(switches, found.switch):
-        return Left(f"{found.switch} is off")
+        layer = ", and a layer from kernelize or use_kernels runs instead" if runs_layer(module) else ""
+        return Left(f"{found.switch} is off{layer}")
     if not (runs_class_forward(module) or has_layer_that_gives_way(module)):
         return Left("kernelize or another tool has given it a forward of its own")
     return found

@@ -1,5 +1,6 @@
 """The class of a patched transformers model: it begins a step's record, runs our loss, and notices TRL's head."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -34,8 +35,15 @@ def _model_forward(base: Any, switches: Switches, with_loss: bool) -> Forward:
         if name == "forward" and trl.is_head(value):
             trl.take_over(self, switches)
 
+    @functools.wraps(base.__init__)
+    def __init__(self: nn.Module, *arguments: Any, **named: Any) -> None:
+        """`type(model).from_pretrained(...)` makes a new model, which nobody has patched yet."""
+        if type(self).__bases__ == (base,):
+            self.__class__ = base
+        base.__init__(self, *arguments, **named)
+
     vars(forward)["__signature__"] = inspect.signature(inner if with_loss else base.forward)
-    vars(forward)["methods"] = {"__setattr__": __setattr__, "_liger_switches": switches}
+    vars(forward)["methods"] = {"__init__": __init__, "__setattr__": __setattr__, "_liger_switches": switches}
     return forward
 
 

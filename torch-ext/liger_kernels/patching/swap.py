@@ -64,9 +64,45 @@ def alias_for(name: str) -> str:
 
 
 def copied(function: Any, code: CodeType, closure: Any) -> Any:
-    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    new = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+def twin_of(function: FunctionType, code: CodeType, closure: tuple[CellType, ...]) -> FunctionType:
+    """A copy that also has the function's name, signature and other attributes."""
+    twin = copied(function, code, closure)
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(twin, name, getattr(function, name))
+    vars(twin).update(vars(function))
+    return twin
+
+
+def _with_function(link: Any, old: FunctionType, new: FunctionType) -> Any:
+    """`link` with `new` where it wraps `old`. The wrappers are copied, since another model may share them."""
+    if link is old:
+        return new
+    if isinstance(link, MethodType):
+        function = _with_function(link.__func__, old, new)
+        return link if function is link.__func__ else MethodType(function, link.__self__)
+    inner = getattr(link, "__wrapped__", None)
+    replaced = None if inner is None else _with_function(inner, old, new)
+    if replaced is inner:
+        return link
+    if isinstance(link, FunctionType):
+        cells = link.__closure__ or ()
+        closure = tuple(CellType(replaced) if c != CellType() and c.cell_contents is inner else c for c in cells)
+        wrapper = twin_of(link, link.__code__, closure)
+    else:  # accelerate's wrapper objects refuse `copy.copy`
+        wrapper = object.__new__(type(link))
+    vars(wrapper).update({name: replaced if value is inner else value for name, value in vars(link).items()})
+    return wrapper
+
+
+def replace_function(module: nn.Module, old: FunctionType, new: FunctionType) -> None:
+    """For a forward that is set on the instance, also under accelerate's wrappers."""
+    own = vars(module)
+    own.update({slot: _with_function(own[slot], old, new) for slot in _SLOTS if slot in own})
 
 
 def redecorated(function: Any, innermost: Forward) -> Any:

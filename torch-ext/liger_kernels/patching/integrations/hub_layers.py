@@ -38,6 +38,13 @@ def has_layer_that_gives_way(module: nn.Module) -> bool:
     return gives_way(module, vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward"))
 
 
+def runs_layer(module: nn.Module) -> bool:
+    """Whether `kernelize` has given a layer to the module, or to a function that it calls."""
+    hooked = (module, *vars(module).get("_kernel_funcs", {}).values())
+    forwards = (vars(each).get("_old_forward" if "_hf_hook" in vars(each) else "forward") for each in hooked)
+    return any(isinstance(forward, MethodType) and _layer_of(forward) is not None for forward in forwards)
+
+
 def drop_layer(module: nn.Module) -> None:
     if not has_layer_that_gives_way(module):
         return

@@ -1,16 +1,16 @@
 """TRL's log-probabilities from `linear_log_probs`.
 
-TRL's trainers give a model a forward of their own, the "head" here, which calls a private autograd function. That
-forward is a new function for each model. In a patched model's, the one name is changed to that of our stand-in, once
-TRL's function has been seen to take the same arguments and give the same results. Nothing else of TRL's is changed,
-but for the reference model, in trl_reference.py.
+TRL's trainers give a model a forward of their own, the "head" here, which calls a private autograd function. A
+patched model gets a copy of it in which that one name is our stand-in's, once TRL's function has been seen to take the
+same arguments and give the same results. Nothing else of TRL's is changed, but for the reference model, in
+trl_reference.py.
 """
 
 import functools
 import inspect
 import sys
 from collections.abc import Sequence
-from types import FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from ...losses.log_probs import linear_log_probs
 from ...ops._chunks import MAX_BYTES
 from ..linears import PLAIN
 from ..record import note_head
-from ..swap import alias_for
+from ..swap import alias_for, plain_class, replace_function, twin_of
 from ..switches import Switches
 from .trl_reference import keep_references_alike
 
@@ -185,10 +185,20 @@ def head_of(model: nn.Module) -> FunctionType | None:
     return next(filter(None, map(_function_of_trl, slots)), None)
 
 
-def _rename(head: FunctionType, name: str) -> None:
-    """Whatever the head calls in the place of TRL's function, be it another copy's stand-in, becomes `name`."""
+def _redirect(model: nn.Module, head: FunctionType, name: str) -> None:
+    """Whatever the head calls in the place of TRL's function, be it another copy's stand-in, becomes `name`.
+
+    The head itself stays as it is, since a deep copy of the model shares it.
+    """
+
+    def with_current_forward(cell: CellType) -> CellType:
+        """The head passes ordinary calls on to the forward that the model had when it met TRL."""
+        is_plain_forward = getattr(cell.cell_contents, "__func__", None) is plain_class(model).forward
+        return CellType(MethodType(type(model).forward, model)) if is_plain_forward else cell
+
     names = tuple(name if old.endswith(_SEAM) else old for old in head.__code__.co_names)
-    head.__code__ = head.__code__.replace(co_names=names)
+    closure = tuple(map(with_current_forward, head.__closure__ or ()))
+    replace_function(model, head, twin_of(head, head.__code__.replace(co_names=names), closure))
 
 
 def obstacle(model: nn.Module, switches: Switches) -> str | None:
@@ -206,12 +216,14 @@ def take_over(model: nn.Module, switches: Switches) -> str | None:
     """For a patched model that has TRL's head. Returns the `obstacle`, if there is one."""
     keep_references_alike()
     head, reason = head_of(model), obstacle(model, switches)
-    if head is not None and reason is None:
-        head.__globals__[_ALIAS] = _StandIn(head.__globals__)
-        _rename(head, _ALIAS)
+    if head is not None:
+        if reason is None:
+            head.__globals__[_ALIAS] = _StandIn(head.__globals__)
+        _redirect(model, head, _SEAM if reason else _ALIAS)
     return reason
 
 
 def give_back(model: nn.Module) -> None:
-    if head := head_of(model):
-        _rename(head, _SEAM)
+    head = head_of(model)
+    if head is not None and any(name.endswith(_SEAM) and name != _SEAM for name in head.__code__.co_names):
+        _redirect(model, head, _SEAM)

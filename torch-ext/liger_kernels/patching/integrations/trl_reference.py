@@ -23,14 +23,19 @@ def _follow(policy: nn.Module, reference: nn.Module) -> None:
     from ..instance import patch_with, unpatch  # which imports this file
 
     wanted = switches_of(policy)
-    if wanted == _followed.get(reference) or reference in _passed_in:
+    if reference in _passed_in or (reference in _followed and wanted == _followed[reference]):
         return
     if type(reference.config) is not type(policy.config) or reference.name_or_path != policy.name_or_path:
         return
+    current, is_new = switches_of(reference), reference not in _followed
     _followed[reference] = wanted
-    if wanted is None:
+    if wanted is None and is_new:  # TRL has loaded it with transformers' default for `use_kernels`
+        if current is not None and current.by_use_kernels:
+            unpatch(reference)
+            reference.use_kernels = policy.use_kernels
+    elif wanted is None:
         unpatch(reference)
-    elif wanted != switches_of(reference):
+    elif wanted != current:
         patch_with(reference, wanted)
 
 

@@ -70,7 +70,7 @@ def decide(rule: Rule, module: nn.Module, switches: Switches) -> Swap | Left | N
     if not getattr(switches, found.switch):
         layer = ", and a layer from kernelize or use_kernels runs instead" if runs_layer(module) else ""
         return Left(f"{found.switch} is off{layer}")
-    if not (runs_class_forward(module) or has_layer_that_gives_way(module)):
+    if not (runs_class_forward(module) or has_layer_that_gives_way(module) or trl.head_of(module)):
         return Left("kernelize or another tool has given it a forward of its own")
     return found
 

@@ -52,20 +52,25 @@ class _Reference:
         return vars(trainer)["ref_model"]
 
     def __set__(self, trainer: Any, reference: Any) -> None:
+        _note_passed_in()
         vars(trainer)["ref_model"] = reference
 
     def __delete__(self, trainer: Any) -> None:
         del vars(trainer)["ref_model"]
 
 
-def keep_references_alike() -> None:
-    """To be called when a patched model meets TRL."""
-    # A trainer keeps no record of who made its reference. While it is being built, its arguments tell.
+def _note_passed_in() -> None:
+    """A trainer keeps no record of who made its reference. While it is being built, its arguments tell."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__", "").startswith("trl."):
             given = frame.f_locals.get("ref_model")
             if isinstance(given, nn.Module) and (reference := model_in(given)) is not None:
                 _passed_in.add(reference)
+
+
+def keep_references_alike() -> None:
+    """To be called when a patched model meets TRL."""
+    _note_passed_in()
     base = getattr(sys.modules.get("trl.trainer.base_trainer"), "_BaseTrainer", None)
     if base is not None:
         base.ref_model = _Reference()

@@ -11,12 +11,11 @@ OVERLAY := .envs/transformers-5.17/.ready
 .DEFAULT_GOAL := quick
 .PHONY: setup build demo interface lint types pytest quick test
 
-# An included file adds a leg to `make test` by appending its target to EXTRA_TESTS. If its tests cannot run in
+# An included file adds a part to `make test` by appending its target to EXTRA_TESTS. If its tests cannot run in
 # .venv, it also appends an --ignore option to PYTEST_ARGS.
 EXTRA_TESTS :=
 PYTEST_ARGS :=
--include tests/ascend/gate.mk
--include $(sort $(wildcard tests/*/legs.mk))
+-include $(sort $(wildcard tests/*/targets.mk))
 
 $(VENV): pyproject.toml scripts/environment.py
 	$(BASE_PYTHON) scripts/environment.py venv

@@ -15,11 +15,25 @@ import torch
 
 from liger_kernels._runtime import default_device
 
-from . import charts, decoding, divergences, losses, mlps, norms, ops, policies, report, rows, trainers, training
+from . import (
+    attention,
+    charts,
+    decoding,
+    divergences,
+    from_specs,
+    losses,
+    mlps,
+    norm_variants,
+    ops,
+    policies,
+    report,
+    trainers,
+    training,
+)
 from .case import Settings, installed
 from .timing import free_memory
 
-AREAS = ops, norms, rows, mlps, losses, divergences, policies, decoding, training, trainers
+AREAS = from_specs, ops, norm_variants, attention, mlps, losses, divergences, policies, decoding, training, trainers
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 PACKAGES = "torch", "triton", "triton-ascend", "transformers", "kernels", "trl", "liger-kernel", "cut-cross-entropy"

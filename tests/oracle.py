@@ -108,8 +108,8 @@ def check(ours, eager, *inputs, exact=None, kernels=True, forward_kernel=True, p
     return got
 
 
-def check_row(op, inputs, dtype):
-    """`check` of a row of the check's table, on inputs that were made for `dtype`."""
+def check_spec(op, inputs, dtype):
+    """`check` of an op's spec, on inputs that were made for `dtype`."""
     return check(op.ours, op.eager, *inputs, forward_kernel=op.forward_kernel, precision=torch.finfo(dtype).eps)
 
 

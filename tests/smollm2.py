@@ -55,5 +55,5 @@ def assert_every_kernel_ran(launches):
     """In one training step. RoPE and the gated activation each have one kernel for both directions."""
     counts = Counter(launches)
     assert counts["norm_forward_kernel"] == counts["norm_backward_kernel"] == NORMS, counts
-    assert counts["rope_kernel"] == counts["_glu_kernel"] == 2 * BLOCKS, counts
+    assert counts["rope_kernel"] == counts["glu_kernel"] == 2 * BLOCKS, counts
     assert counts["token_kernel"] >= 1, counts

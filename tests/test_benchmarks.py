@@ -12,6 +12,8 @@ import torch
 import liger_kernels
 from benchmarks.benchmark import LigerKernelsBenchmark
 from benchmarks.case import Settings, peer
+from benchmarks.from_specs import cases_of
+from liger_kernels._check.spec import OpSpec
 
 from .compat.harness import packages
 from .hub.harness import python
@@ -63,6 +65,14 @@ def test_the_cases_of_kernels_benchmark(device, launches, name):
     getattr(case, f"benchmark_{name}")()
     assert launches
     assert case.out.allclose(getattr(case, f"verify_{name}")(), atol=1e-4)
+
+
+def test_a_new_spec_gives_a_row(device, launches):
+    spec = OpSpec("new", lambda new: (new.rows(2 * new.hidden),), liger_kernels.swiglu, lambda x: x.chunk(2, -1)[0])
+    (case,) = cases_of(spec)
+    result = case.run(Settings(device, rounds=1, small=True))
+    assert (case.suite, case.name, set(result.us)) == ("ops", "new", {"liger_kernels", "eager"})
+    assert result.floor_us > 0 and "glu_kernel" in launches
 
 
 def test_compat_is_no_peer(monkeypatch):

@@ -9,11 +9,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import liger_kernels as lk
 from liger_kernels import layers
-from liger_kernels._check import table
 from liger_kernels._check.inputs import SMALL
+from liger_kernels._check.specs import SPECS
 
+from .layers.test_layers import carriers, norm_of, swapped
 from .oracle import as_tuple, gradients, randn
-from .test_layers import carriers, norm_of, swapped
 
 
 def tensors(*shapes):
@@ -76,10 +76,10 @@ LAYERS = {
     "QuickGELU": (lambda d: layers.LigerQuickGELU(), tensors(X)),
     "rotary": (lambda d: layers.liger_rotary_pos_emb_layer(), rotary),
 }
-#: The check's rows have one size, so they serve the CUDA graphs alone.
-ROWS = {
-    f"row {op.name}": (op.ours, lambda _, device, op=op: op.inputs(SMALL.on(str(device), torch.float32)))
-    for op in table.OPS
+#: The specs have one size, so they serve the CUDA graphs alone.
+FROM_SPECS = {
+    f"spec {op.name}": (op.ours, lambda _, device, op=op: op.inputs(SMALL.on(str(device), torch.float32)))
+    for op in SPECS
 }
 
 
@@ -148,9 +148,9 @@ def test_a_kernelized_model(device, launches, mode):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*OPS, *LAYERS, *ROWS])
+@pytest.mark.parametrize("name", [*OPS, *LAYERS, *FROM_SPECS])
 def test_cuda_graph(device, name):
-    function, make = ROWS.get(name) or case(name, device)
+    function, make = FROM_SPECS.get(name) or case(name, device)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         inputs = make(6, device)

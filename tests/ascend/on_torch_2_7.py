@@ -6,12 +6,12 @@ import triton
 from torch.utils.checkpoint import checkpoint
 
 from liger_kernels._check.inputs import SMALL
-from liger_kernels._check.table import OPS
-from liger_kernels._runtime import is_checkpointed
+from liger_kernels._check.specs import SPECS
+from liger_kernels._runtime.private import is_checkpointed
 
-from ..oracle import as_tuple, check_row, gradients, recording
+from ..oracle import as_tuple, check_spec, gradients, recording
 
-each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+each_op = pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
 
 
 def test_the_stack():
@@ -23,7 +23,7 @@ def test_the_stack():
 @pytest.mark.parametrize(("dtype", "buffer"), [(torch.bfloat16, None), (torch.float32, 8192)])
 def test_eager(target, op, dtype, buffer):
     target("Ascend910B1", buffer)
-    check_row(op, op.inputs(SMALL.on("cpu", dtype)), dtype)
+    check_spec(op, op.inputs(SMALL.on("cpu", dtype)), dtype)
 
 
 def test_a_checkpoint_is_noticed():

@@ -85,5 +85,6 @@ def sweep(case, dtype):
             runs += [(size, {}) for size in boundaries(case, dtype)]
         if dtype == torch.bfloat16:
             narrow = min(first, 4096) if isinstance(first, int) else first  # so many rows of logits would not fit
-            runs += [(narrow, {"rows": MANY_ROWS}), (first, {"training": False})]
+            runs += [(narrow, {"rows": MANY_ROWS})]
+            runs += [(first, {"training": False})] if case.forward_kernel else []
         return [(size, call) for size, options in runs for call in launches(case, dtype, size, **options)]

@@ -1,4 +1,4 @@
-"""The kernels as triton-ascend lowers them give the right numbers, for each row of the check's table."""
+"""The kernels as triton-ascend lowers them give the right numbers, for each op's spec."""
 
 import dataclasses
 import shutil
@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from liger_kernels._check.inputs import SMALL
-from liger_kernels._check.table import OPS
+from liger_kernels._check.specs import SPECS
 
-from ..oracle import as_tuple, check, check_row
+from ..oracle import as_tuple, check, check_spec
 from . import kernels, needs
 
 needs.ascend_compilers()
@@ -28,18 +28,18 @@ TILINGS = {
 
 
 @pytest.mark.parametrize("tiling", TILINGS)
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
 def test_against_the_oracle(target, op, tiling):
     buffer, sizes = TILINGS[tiling]
     target("Ascend910B1", buffer)
     with running_lowered():
-        check_row(op, op.inputs(sizes), sizes.dtype)
+        check_spec(op, op.inputs(sizes), sizes.dtype)
 
 
 def test_a_kernel_that_is_not_run_fails_the_oracle(target):
     target("Ascend910B1")
     with pytest.raises(AssertionError):
-        calls_of(check, OPS[0].ours, OPS[0].eager, *OPS[0].inputs(SMALL))
+        calls_of(check, SPECS[0].ours, SPECS[0].eager, *SPECS[0].inputs(SMALL))
 
 
 def test_every_kernel_is_run(target):
@@ -50,5 +50,5 @@ def test_every_kernel_is_run(target):
     calls = []
     for buffer, sizes in TILINGS.values():
         target("Ascend910B1", buffer)
-        calls += [call for op in OPS for call in calls_of(step, op, sizes)]
-    assert kernels.left_out(kernels.PACKAGE, calls) == [], "never run: add a row to liger_kernels/_check/table/"
+        calls += [call for op in SPECS for call in calls_of(step, op, sizes)]
+    assert kernels.left_out(kernels.PACKAGE, calls) == [], "never run: add a spec to liger_kernels/_check/specs/"

@@ -32,7 +32,9 @@ def test_a_training_step_has_no_excuse():
 
 def test_no_kernel_is_left_out():
     calls = [call for case in CASES for dtype in DTYPES.values() for _, call in sweep(case, dtype)]
-    assert kernels.left_out(kernels.PACKAGE, calls) == [], "never compiled: add a case to tests/ascend/cases/"
+    assert kernels.left_out(kernels.PACKAGE, calls) == [], (
+        "never compiled: add a spec, or a case to tests/ascend/cases/"
+    )
 
 
 def test_the_docs_have_the_current_buffer_table():

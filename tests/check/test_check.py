@@ -14,11 +14,11 @@ import liger_kernels as lk
 from liger_kernels.__main__ import main
 from liger_kernels._check import command, measure, report, worker
 from liger_kernels._check.inputs import SMALL
-from liger_kernels._check.table import OPS
+from liger_kernels._check.specs import SPECS
 
-from . import broken_table
+from . import broken_specs
 
-BROKEN = {op.name: op for op in broken_table.OPS}
+BROKEN = {op.name: op for op in broken_specs.SPECS}
 
 
 @pytest.fixture
@@ -32,12 +32,24 @@ def run(monkeypatch, tmp_path):
     return check
 
 
-def test_every_public_op_has_a_row():
+def test_every_public_op_has_a_spec():
     functions = {name: value for name in lk.__all__ if inspect.isfunction(value := getattr(lk, name))}
     public = {name for name, value in functions.items() if value.__module__.split(".")[1] in ("ops", "losses")}
     assert "rms_norm" in public
-    assert public - {op.name.partition("[")[0] for op in OPS} == set(), "add a row to liger_kernels/_check/table/"
-    assert len({op.name for op in OPS}) == len(OPS)
+    assert public - {op.name.partition("[")[0] for op in SPECS} == set(), "add a spec to liger_kernels/_check/specs/"
+    assert len({op.name for op in SPECS}) == len(SPECS)
+
+
+@pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
+def test_an_oracle_runs_no_code_of_the_package_but_its_spec(op):
+    inputs, files = op.inputs(SMALL), set()
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        op.eager(*inputs)
+    finally:
+        sys.setprofile(None)
+    package = Path(lk.__file__).parent
+    assert files and all(file.is_relative_to(package / "_check") for file in files if file.is_relative_to(package))
 
 
 @pytest.mark.slow
@@ -48,9 +60,9 @@ def test_the_command_as_a_user_runs_it(tmp_path, device):
     done = subprocess.run(arguments, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)
     written = (tmp_path / "liger_kernels_check.md").read_text()
     assert done.returncode == 0, written
-    assert f"[{len(OPS)}/{len(OPS)}] {OPS[-1].name} ... ok" in done.stderr
+    assert f"[{len(SPECS)}/{len(SPECS)}] {SPECS[-1].name} ... ok" in done.stderr
     for text in (done.stdout, written):
-        assert f"{len(OPS)} of {len(OPS)} passed" in text
+        assert f"{len(SPECS)} of {len(SPECS)} passed" in text
         assert f"torch {torch.__version__.split('+')[0]}" in text
         assert ("in Triton's interpreter" in text) == ("eager (us)" not in text) == (device.type == "cpu")
 
@@ -72,7 +84,7 @@ def test_a_fault_is_found(device, name, message):
 
 @pytest.mark.slow
 def test_one_op_s_failure_does_not_stop_the_others(run, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(command, "TABLE", broken_table.__name__)
+    monkeypatch.setattr(command, "SPECS_MODULE", broken_specs.__name__)
     assert run("raises", "dies", "swiglu", "--report", "bug.md") == 1
     assert "1 of 3 passed" in capsys.readouterr().out
     written = (tmp_path / "bug.md").read_text()
@@ -80,14 +92,14 @@ def test_one_op_s_failure_does_not_stop_the_others(run, monkeypatch, capsys, tmp
 
 
 def test_an_op_that_hangs_is_stopped(device):
-    (result,) = worker.results(broken_table.__name__, ["hangs"], device, timeout=0.5)
+    (result,) = worker.results(broken_specs.__name__, ["hangs"], device, timeout=0.5)
     assert result.failures == ["no result after 0.5 s"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["rmsnorm"], "no op named rmsnorm; choose from rms_norm"),
+        (["rmsnorm"], f"no op named rmsnorm; choose from {SPECS[0].name}"),
         (["--device", "tpu"], "--device must be"),
         (["--device", "npu:x"], "--device must be"),
         (["--device", "npu:99"], "torch finds no npu:99 here: install torch_npu"),
@@ -110,7 +122,7 @@ def time_on_a_stand_in(monkeypatch, op, torch_npu):
     monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
     inputs, result = op.inputs(SMALL), measure.Result(op.name)
     upstream = [torch.ones_like(y) for y in measure._forward(op.eager, inputs)]
-    measure.time_op(result, op._replace(ours=op.eager), inputs, upstream, SimpleNamespace(type="npu"))
+    measure.time_op(result, op._replace(ours=op.eager), measure.Operands(inputs, upstream), SimpleNamespace(type="npu"))
     return result
 
 
@@ -140,7 +152,7 @@ def npu_cross_entropy_loss(logits, target):
 
 @pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "swiglu[packed]", "rope", "liger_cross_entropy"])
 def test_torch_npu_s_op_is_timed_beside_ours(monkeypatch, name):
-    result = time_on_a_stand_in(monkeypatch, next(op for op in OPS if op.name == name), sys.modules[__name__])
+    result = time_on_a_stand_in(monkeypatch, next(op for op in SPECS if op.name == name), sys.modules[__name__])
     has_backward = name != "add_rms_norm"
     each = pytest.approx(1e6 / 1024 / 11)  # a batch of 11 calls lasts 10 ms by that clock, and ends with one wait
     assert result.times == {"ours": [each] * 2, "eager": [each] * 2, "torch_npu": [each] * (1 + has_backward)}
@@ -153,6 +165,6 @@ def test_torch_npu_s_op_is_timed_beside_ours(monkeypatch, name):
     [(SimpleNamespace(), "npu_rms_norm"), (SimpleNamespace(npu_rms_norm=lambda x, *_: (x, None)), "something else")],
 )
 def test_trouble_with_torch_npu_s_op_is_a_note(monkeypatch, torch_npu, note):
-    result = time_on_a_stand_in(monkeypatch, OPS[0], torch_npu)
+    result = time_on_a_stand_in(monkeypatch, next(op for op in SPECS if op.name == "rms_norm"), torch_npu)
     assert (list(result.times), result.failures) == (["ours", "eager"], [])
     assert note in result.notes[0]

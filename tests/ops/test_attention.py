@@ -92,7 +92,7 @@ def test_multi_token_options(device, window, options):
 def test_multi_token_with_a_window_for_each_head(device, launches, tokens, window, options):
     inputs = (randn(*shape, device=device) for shape in ((2, 2, tokens, tokens), (2, 1, *window), (2,)))
     compare(multi_token, dense_multi_token, *inputs, groups=2, **options)
-    assert "_convolution_kernel" in launches
+    assert "convolution_kernel" in launches
 
 
 @pytest.mark.parametrize("groups", [1, 2])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import liger_kernels as lk
-from liger_kernels.ops.glu import activated
+from liger_kernels.ops.glu.op import activated
 
 from ..oracle import DTYPES, LAYOUTS, check, randn, strided
 

@@ -3,8 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from liger_kernels.nn import norm_variants as liger
-from liger_kernels.nn.rows import LigerReLUSquared, LigerReLUSquaredFunction, liger_relu_squared
-from liger_kernels.ops.norm_variants import liger_dyt, liger_group_norm, liger_poly_norm, modulated_rms_norm
+from liger_kernels.nn.relu_squared import LigerReLUSquared, LigerReLUSquaredFunction, liger_relu_squared
+from liger_kernels.ops.affine_norm.op import liger_dyt, modulated_rms_norm
+from liger_kernels.ops.group_norm.op import liger_group_norm
+from liger_kernels.ops.poly_norm.op import liger_poly_norm
 
 from ..oracle import DTYPES, LAYOUTS, check, gradients, randn, strided
 

@@ -1,4 +1,4 @@
-"""Every op of the check's table at drawn shapes, strides, dtypes and tile budgets.
+"""Every op's spec at drawn shapes, strides, dtypes and tile budgets.
 
 The draws are the same on every run. `LIGER_KERNELS_EXAMPLES=200` makes a longer search.
 """
@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from liger_kernels._check.inputs import Inputs
-from liger_kernels._check.table import OPS
+from liger_kernels._check.specs import SPECS
 
-from ..oracle import DTYPES, LAYOUTS, as_tuple, check_row, strided
+from ..oracle import DTYPES, LAYOUTS, as_tuple, check_spec, strided
 
 widths = st.one_of(st.integers(8, 300), st.sampled_from([16, 63, 64, 65, 128, 129, 256, 257]))
 sizes = st.builds(
@@ -34,7 +34,7 @@ chips = st.one_of(
 )
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
 @settings(
     max_examples=int(os.environ.get("LIGER_KERNELS_EXAMPLES", 5)),
     derandomize=True,
@@ -54,6 +54,6 @@ def test_an_op_is_right_and_repeats(op, sizes, chip, data, device, target):
     target(*chip)
     torch.manual_seed(0)
     inputs = [placed(value) for value in op.inputs(sizes)]
-    first = check_row(op, inputs, sizes.dtype)
+    first = check_spec(op, inputs, sizes.dtype)
     for again, before in zip(as_tuple(op.ours(*inputs)), first, strict=True):
         assert torch.equal(again, before), "a second call differs"

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from liger_kernels.nn import rows
-from liger_kernels.nn.rows import liger_softmax, liger_sparsemax
+from liger_kernels import nn as liger
+from liger_kernels.nn import liger_softmax, liger_sparsemax
 
 from ..oracle import DTYPES, LAYOUTS, assert_accurate, check, randn, strided
 
@@ -102,10 +102,10 @@ def test_a_threshold_that_takes_many_steps(device):
 
 @pytest.mark.parametrize("dim", [0, 1, 2, -2])
 def test_sparsemax_along_any_axis(device, dim):
-    check(rows.LigerSparsemax(dim), lambda x: sparsemax(x, dim), randn(3, 4, 5, device=device))
+    check(liger.LigerSparsemax(dim), lambda x: sparsemax(x, dim), randn(3, 4, 5, device=device))
 
 
-@pytest.mark.parametrize("ours", [rows.LigerSoftmax(), rows.LigerSparsemax()])
+@pytest.mark.parametrize("ours", [liger.LigerSoftmax(), liger.LigerSparsemax()])
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_empty(device, ours, shape, dtype):
@@ -141,14 +141,14 @@ def test_embedding(device, dtype, index_dtype):
         return F.one_hot(indices.long(), 11).to(weight) @ weight
 
     check(
-        rows.LigerEmbeddingFunction.apply,
+        liger.LigerEmbeddingFunction.apply,
         lambda w, i: F.embedding(i, w),
         weight,
         indices,
         exact=exact,
         forward_kernel=False,
     )
-    assert rows.LigerEmbeddingFunction.apply(weight, indices[:0]).shape == (0, 5, 6)
+    assert liger.LigerEmbeddingFunction.apply(weight, indices[:0]).shape == (0, 5, 6)
 
 
 @pytest.mark.parametrize("padding_idx", [None, 3])
@@ -158,7 +158,7 @@ def test_embedding_of_frequent_indices(device, tiling, padding_idx):
     indices = torch.arange(9).repeat_interleave(counts)[torch.randperm(301)].to(device)
     table = randn(10, 300, device=device)
     check(
-        rows.LigerEmbeddingFunction.apply,
+        liger.LigerEmbeddingFunction.apply,
         lambda w, i, padding: F.embedding(i, w, padding),
         table,
         indices,
@@ -169,7 +169,7 @@ def test_embedding_of_frequent_indices(device, tiling, padding_idx):
 
 @pytest.mark.parametrize("padding_idx", [2, -3])
 def test_the_padding_row_is_zero_and_stays_so(device, padding_idx):
-    module = rows.LigerEmbedding(5, 3, padding_idx).to(device)
+    module = liger.LigerEmbedding(5, 3, padding_idx).to(device)
     y = module(torch.tensor([2, 0, 2, 0, 4], device=device))
     y.sum().backward()
     assert not y._is_view()  # FSDP2 warns of a view
@@ -181,7 +181,7 @@ def test_the_padding_row_is_zero_and_stays_so(device, padding_idx):
 @pytest.mark.parametrize("index", [-1, 5])
 def test_a_bad_index_is_an_error(index):
     """On the CPU, since an accelerator's assertion would end the process."""
-    module = rows.LigerEmbedding(5, 3)
+    module = liger.LigerEmbedding(5, 3)
     with pytest.raises(ValueError, match=r"^indices"):
         module(torch.tensor([0, index]))
     with pytest.raises(RuntimeError, match=r"^indices"):
@@ -196,11 +196,11 @@ def test_a_bad_index_is_an_error(index):
         ("input", lambda x: liger_sparsemax(None)),
         ("dim", lambda x: liger_sparsemax(x, 2)),
         ("dim", lambda x: liger_sparsemax(x, -1.0)),
-        ("embeddings", lambda x: rows.LigerEmbeddingFunction.apply(x[0], x.long())),
-        ("indices", lambda x: rows.LigerEmbeddingFunction.apply(x, x)),
-        ("indices", lambda x: rows.LigerEmbeddingFunction.apply(x, x.long().to("meta"))),
-        ("padding_idx", lambda x: rows.LigerEmbedding(4, 2, 4)),
-        ("padding_idx", lambda x: rows.LigerEmbeddingFunction.apply(x, x.long() * 0, 2)),
+        ("embeddings", lambda x: liger.LigerEmbeddingFunction.apply(x[0], x.long())),
+        ("indices", lambda x: liger.LigerEmbeddingFunction.apply(x, x)),
+        ("indices", lambda x: liger.LigerEmbeddingFunction.apply(x, x.long().to("meta"))),
+        ("padding_idx", lambda x: liger.LigerEmbedding(4, 2, 4)),
+        ("padding_idx", lambda x: liger.LigerEmbeddingFunction.apply(x, x.long() * 0, 2)),
     ],
 )
 def test_bad_input_is_named(device, name, call):

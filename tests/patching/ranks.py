@@ -20,7 +20,7 @@ from torch.distributed.tensor import parallel as tp
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import liger_kernels
-from liger_kernels.patching.deferred import DeferredLogits
+from liger_kernels.patching.head.deferred import DeferredLogits
 
 from ..oracle import recording
 from .models import assert_same_gradients, batch, build, step
@@ -66,7 +66,7 @@ class Case:
         said = [str(each.message) for each in caught if "without fusing" in str(each.message)]
         assert (unfused in said[0]) if unfused else not said, said
         assert output.logits is None and output.token_accuracy is not None
-        assert {"_glu_kernel", "norm_forward_kernel"} <= set(launches), launches
+        assert {"glu_kernel", "norm_forward_kernel"} <= set(launches), launches
         assert ("rope_kernel" if self.hooks_everywhere else "norm_rope_kernel") in launches, launches
         dist.all_reduce(loss)
         torch.testing.assert_close(loss / self.world, self.want.loss.detach())
@@ -261,7 +261,7 @@ def _tiled_mlp(device, wrap, num_shards):
         (plain(torch.cat(inputs, 1)).square().sum() / world).backward()
         with recording() as launches:
             wrapped(inputs[dist.get_rank()]).square().sum().backward()
-        assert "_glu_kernel" in launches
+        assert "glu_kernel" in launches
     assert_same_gradients(gradients_of(tiled), gradients_of(plain))
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from transformers.integrations import moe
 
 import liger_kernels
-from liger_kernels.ops.experts import routed
-from liger_kernels.patching import experts
+from liger_kernels.fused.experts import Routing, routed
+from liger_kernels.patching.modules import experts
 
 from ..oracle import DTYPES, check, randn
 from .models import assert_same_step, batch, build, pair
@@ -23,7 +23,7 @@ def test_experts_are_routed_only_while_they_are_plain(device, launches, monkeypa
         monkeypatch.setitem(moe.ALL_EXPERTS_FUNCTIONS._local_mapping, "grouped_mm", moe.batched_mm_experts_forward)
     if change == "new attribute":
         monkeypatch.setattr(experts, "_KNOWN", experts._KNOWN - {"num_experts"})
-        monkeypatch.setattr(experts, "_table", experts._table.__wrapped__)
+        monkeypatch.setattr(experts, "_implementations", experts._implementations.__wrapped__)
     for model in (plain, ours):
         if change == "batched_mm":
             model.config._experts_implementation = change
@@ -33,7 +33,7 @@ def test_experts_are_routed_only_while_they_are_plain(device, launches, monkeypa
                 each.has_bias, each.gate_up_proj_bias = True, each.gate_up_proj.detach()[..., 0]
                 each.down_proj_bias = each.down_proj.detach()[..., 0]
     assert_same_step(ours, plain, batch(device=device))
-    assert ("_embedding_kernel" in launches) == (change is None)
+    assert ("embedding_kernel" in launches) == (change is None)
 
 
 @pytest.mark.parametrize("replaced", ["forward", "grouped_mm_experts_forward"])
@@ -74,7 +74,7 @@ def test_routing_leaves_out_the_experts_of_other_ranks(device, dtype):
             unwritten = rows.new_full((len(parts[-1]), weights.shape[2]), torch.nan)
             return torch.cat([*map(torch.mm, parts, weights), unwritten])
 
-        return routed(x, choices, shares, 3, partial(layer, first), partial(layer, second))
+        return routed(x, Routing(choices, shares, 3), up=partial(layer, first), down=partial(layer, second))
 
     def dense(x, shares, first, second):
         weights = (F.one_hot(choices.to(x.device), 5)[..., :3] * shares[..., None]).sum(1)

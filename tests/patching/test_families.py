@@ -23,8 +23,8 @@ MAY_STAY = (
     *("GraniteDecoderLayer", "Llama4TextDecoderLayer", "CrossAttentionDecoderLayer", "NemotronDecoderLayer"),
     *("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer", "Qwen3NextDecoderLayer"),
 )
-FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "_glu_kernel"}
-FORWARD_KERNELS |= {"rope": "rope_kernel", "relu_squared": "_glu_kernel"}
+FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "glu_kernel"}
+FORWARD_KERNELS |= {"rope": "rope_kernel", "relu_squared": "glu_kernel"}
 
 
 @pytest.mark.filterwarnings("error:The loss is computed from all the logits")
@@ -70,9 +70,9 @@ def test_routed_experts(device, launches, name, experts):
     own_gate = name == "gpt_oss"
     layers = "model.language_model.layers" if name == "qwen3_vl_moe" else "model.layers"
     assert f"{layers}.0.mlp.experts" in (report.left if own_gate else report.swapped)
-    assert ("_glu_kernel" in launches) != own_gate
-    assert ("_embedding_kernel" in launches) == ("glu, with routing" in report.swapped.values())
-    assert ("_embedding_kernel" in launches) == (not own_gate and experts is None)
+    assert ("glu_kernel" in launches) != own_gate
+    assert ("embedding_kernel" in launches) == ("glu, with routing" in report.swapped.values())
+    assert ("embedding_kernel" in launches) == (not own_gate and experts is None)
 
 
 def test_relu_squared(device):
@@ -128,7 +128,7 @@ def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
     report = liger_kernels.patch(ours)
     assert "not that of a listed family" in report.left[""] and "model.norm" in report.left
     assert assert_same_step(ours, plain, batch(device=device)).logits is not None
-    assert {"rope_kernel", "_glu_kernel"} <= set(launches)
+    assert {"rope_kernel", "glu_kernel"} <= set(launches)
 
 
 @pytest.mark.parametrize(
@@ -143,9 +143,9 @@ def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
 )
 def test_signatures_are_ligers(family, signature):
     parameters = inspect.signature(getattr(patching, f"apply_liger_kernel_to_{family}")).parameters.values()
-    assert [
-        f"{p.name}={p.default:d}" if isinstance(p.default, bool) else p.name for p in parameters
-    ] == signature.split()
+    ligers = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    assert [f"{p.name}={p.default:d}" if isinstance(p.default, bool) else p.name for p in ligers] == signature.split()
+    assert [p.name for p in parameters if p not in ligers] == ["fuse_layers", "log_probs"]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2_5_vl", "gemma3", "llama4"])
@@ -155,7 +155,7 @@ def test_applying_before_the_model_is_built(device, launches, tmp_path, name):
     patching.MODEL_TYPE_TO_APPLY_LIGER_FN[name]()
     ours = type(plain).from_pretrained(tmp_path, experts_implementation="eager").to(device).train()
     assert assert_same_step(ours, plain, batch(name, device)).logits is None
-    assert {"norm_forward_kernel", "norm_rope_kernel" if name == "gemma3" else "rope_kernel", "_glu_kernel"} <= set(
+    assert {"norm_forward_kernel", "norm_rope_kernel" if name == "gemma3" else "rope_kernel", "glu_kernel"} <= set(
         launches
     )
 
@@ -176,7 +176,7 @@ def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path)
     plain.save_pretrained(tmp_path)
     ours = patching.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, rope=False, geglu=True).to(device).train()
     assert assert_same_step(ours, plain, inputs).logits is None
-    assert "_glu_kernel" in launches and not [kernel for kernel in launches if "rope" in kernel]
+    assert "glu_kernel" in launches and not [kernel for kernel in launches if "rope" in kernel]
     assert patching.AutoLigerKernelForCausalLM.from_config(config_of("qwen3")).to(device)(**inputs).logits is None
     assert build("qwen3", device)(**inputs).logits is not None
 

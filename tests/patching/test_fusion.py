@@ -6,7 +6,6 @@ from torch import nn
 
 import liger_kernels
 from liger_kernels._runtime import Launch
-from liger_kernels.patching import flow
 
 from .models import assert_same_gradients, assert_same_step, batch, build, pair, step
 
@@ -22,18 +21,18 @@ def our_nodes(tensor):
         if node is not None and node not in seen:
             seen.add(node)
             stack += [parent for parent, _ in node.next_functions]
-    return sorted(type(node).__name__[1:-8] for node in seen if hasattr(node, "_forward_cls"))
+    return sorted(node._forward_cls.__name__.lstrip("_") for node in seen if hasattr(node, "_forward_cls"))
 
 
 @pytest.mark.parametrize(
     ("name", "layer", "attention", "nodes"),
     [
-        ("llama", ALL, "rope", "GatedMLP NormedLinears Rope"),
-        ("qwen2", ALL, "rope", "GatedMLP NormedLinears Rope"),
-        ("phi3", ALL, "rope", "GatedMLP NormedLinears Rope"),
-        ("qwen3", ALL, "rope, with q_norm and k_norm", "GatedMLP NormedLinears NormRope"),
-        ("gemma3_text", ALL, "rope, with q_norm and k_norm", "GatedMLP NormedLinears NormRope Norm Norm"),
-        ("qwen3_moe", ALL[:-6], "rope, with q_norm and k_norm", "Norm NormedLinears NormRope"),
+        ("llama", ALL, "rope", "ResidualNormMLP NormQKV Rope"),
+        ("qwen2", ALL, "rope", "ResidualNormMLP NormQKV Rope"),
+        ("phi3", ALL, "rope", "ResidualNormMLP NormQKV Rope"),
+        ("qwen3", ALL, "rope, with q_norm and k_norm", "ResidualNormMLP NormQKV NormRope"),
+        ("gemma3_text", ALL, "rope, with q_norm and k_norm", "ResidualNormMLP NormQKV NormRope Norm Norm"),
+        ("qwen3_moe", ALL[:-6], "rope, with q_norm and k_norm", "Norm NormQKV NormRope"),
         ("granite", None, "rope", "GatedMLP Norm Norm Rope"),
     ],
 )
@@ -42,14 +41,14 @@ def test_the_report_says_what_was_fused(device, name, layer, attention, nodes):
     swapped = liger_kernels.patch(model).swapped
     assert (swapped.get("model.layers.0"), swapped["model.layers.0.self_attn"]) == (layer, attention)
     for _ in range(2):  # recording outputs leaves hooks behind
-        assert our_nodes(model(**batch(device=device)).loss) == sorted([*nodes.split(), "Norm", "Formed"])
+        assert our_nodes(model(**batch(device=device)).loss) == sorted([*nodes.split(), "Norm", "Precomputed"])
         model(**batch(device=device), output_hidden_states=True)
 
 
 def test_the_switch_keeps_every_module_apart(device):
     (plain, ours), inputs = pair("qwen3", device), batch(device=device)
     assert liger_kernels.patch(ours, fuse_layers=False).left == {"model.layers.0": "fuse_layers is off"}
-    assert our_nodes(ours(**inputs).loss) == ["Formed", "GLU", *["Norm"] * 5, "Rope"]
+    assert our_nodes(ours(**inputs).loss) == ["GLU", *["Norm"] * 5, "Precomputed", "Rope"]
     assert_same_step(ours, plain, inputs)
 
 
@@ -206,89 +205,3 @@ def test_a_wrong_call_of_a_layer_is_refused_as_before(device):
         layer(x, hidden_states=x)
     with pytest.raises(TypeError, match="hidden_states"):
         layer()
-
-
-def function_of(tmp_path, source):
-    (path := tmp_path / "forward.py").write_text(source)
-    exec(compile(source, path, "exec"), namespace := {})
-    return namespace["forward"]
-
-
-LAYER = """def forward(self, x, mask=None, **rest):
-    a, _ = self.attention(self.first(x), mask=mask, **rest)
-    h = x + a
-    return h + self.mlp(self.second(h))
-"""
-ATTENTION = """def forward(self, x, cos, sin):
-    shape = x.shape
-    q = self.q_norm(self.q_proj(x).view(shape)).transpose(1, 2)
-    k = self.k_norm(self.k_proj(x).view(shape).transpose(1, 2))
-    q, k = rotary(q, k, cos, sin)
-    return attend(q, k)
-"""
-
-
-def test_the_known_forms_are_read(tmp_path):
-    layout = flow.layer_layout(function_of(tmp_path, LAYER))
-    assert layout == ("first", "attention", None, "second", "mlp", None, None, (("mask", "mask"),), True, True)
-    attention = function_of(tmp_path, ATTENTION)
-    assert flow.projections(attention) == ("q_proj", "k_proj")
-    assert flow.head_norms(attention, "rotary") == ("q_norm", "k_norm")
-    exec(LAYER, namespace := {})
-    assert flow.layer_layout(namespace["forward"]) is None  # it has no source
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("x + a", "x + 0.5 * a"),
-        ("x + a", "x - a"),
-        ("x + a", "x + a\n    self.count(h)"),
-        ("x + a", "x + a\n    y = h.mul_(2)"),
-        ("x + a", "x + a\n    self.last = h"),
-        ("x + a", "x + a if mask else x"),
-        ("second(h)", "second(x)"),
-        ("second(h)", "second(x + a)"),
-        ("h + self", "x + self"),
-        ("self.first(x)", "x"),
-        ("mask=mask", "mask=None"),
-        ("mask=mask", "mask=x"),
-        ("mask=mask", "mask"),
-        ("a, _ =", "_, a ="),
-        ("    a, _", "    mask = None\n    a, _"),
-        ("(h))", "(h)), a"),
-    ],
-)
-def test_a_layer_that_differs_is_not_taken(tmp_path, old, new):
-    assert flow.layer_layout(function_of(tmp_path, LAYER.replace(old, new))) is None
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("attend(q, k)", "attend(q, k) + x"),
-        ("x.shape", "x.shape, x.dtype"),
-        ("shape = x.shape", "shape = x = x.shape"),
-        ("self.k_proj(x)", "(self.k_proj(x) if cos else sin)"),
-        ("attend(q, k)", "attend(q, k, self.k_proj.weight)"),
-    ],
-)
-def test_projections_of_an_input_with_other_uses_are_not_taken(tmp_path, old, new):
-    assert not flow.projections(function_of(tmp_path, ATTENTION.replace(old, new)))
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("    q, k = rotary", "    if cos:\n        q, k = rotary"),
-        ("    q, k = rotary", "    v = q\n    q, k = rotary"),
-        ("    q, k = rotary", "    v = 2 * k\n    v = None\n    q, k = rotary"),
-        ("q, k = rotary", "q, turned = rotary"),
-        ("rotary(q, k,", "rotary(2 * q, k,"),
-        ("cos, sin)\n", "cos, k)\n"),
-        (")).transpose(1, 2)", ")).transpose(2, 3)"),
-        ("attend(q, k)", "attend(q, self.k_norm(k))"),
-    ],
-)
-def test_head_norms_with_other_uses_are_not_taken(tmp_path, old, new):
-    assert not flow.head_norms(function_of(tmp_path, ATTENTION.replace(old, new)), "rotary")

@@ -19,7 +19,7 @@ import liger_kernels
 from ..oracle import as_tuple
 from .models import assert_same_gradients, assert_same_step, batch, build, pair, step
 
-KERNELS = {"norm_forward_kernel", "rope_kernel", "_glu_kernel"}
+KERNELS = {"norm_forward_kernel", "rope_kernel", "glu_kernel"}
 UNFUSED = "The loss is computed from all the logits"
 FUSES = pytest.mark.filterwarnings(f"error:{UNFUSED}")
 
@@ -46,7 +46,7 @@ def test_the_report_names_what_was_left_and_why():
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
 def test_a_llama_keeps_its_activation(device, launches, activation):
     assert_same_step(*pair("llama", device, hidden_act=activation)[::-1], batch(device=device))
-    assert ("_glu_kernel" in launches) == (activation == "gelu")
+    assert ("glu_kernel" in launches) == (activation == "gelu")
 
 
 def test_classes_keep_their_names_and_outputs_are_recorded(device):
@@ -133,7 +133,7 @@ def test_torch_compile_makes_one_graph(device, launches, name):
     output = assert_same_step(ours, plain, inputs | {"return_token_accuracy": name == "qwen3"})
     assert output.logits is None
     assert {"norm_rope_kernel" if name == "qwen3" else "rope_kernel", "token_kernel"} <= set(launches)
-    assert "_glu_kernel" not in launches  # the compiler fuses it with its neighbours
+    assert "glu_kernel" not in launches  # the compiler fuses it with its neighbours
     assert name != "qwen3" or output.token_accuracy is not None
     with torch._dynamo.config.patch(error_on_recompile=True):
         step(ours, inputs | {"return_token_accuracy": name == "qwen3"})

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 from torch import nn
 
 import liger_kernels
@@ -11,7 +12,7 @@ from liger_kernels import last_step
 from .models import batch, build, pair, step
 from .test_fusion import our_nodes
 
-NODE_OF_FUSION = {"norm + projections": "NormedLinears", "q and k norms + rope": "NormRope"}
+NODE_OF_FUSION = {"norm + projections": "NormQKV", "q and k norms + rope": "NormRope"}
 LAYER, ATTENTION, MLP = "model.layers.0", "model.layers.0.self_attn", "model.layers.0.mlp"
 
 
@@ -95,7 +96,7 @@ def test_what_changes_after_the_patch_is_named(device, change):
     assert not_run(model) == expected
     kernels = {kernel for _, kernel in ran(model)}
     assert all((fusion in kernels) == (node in nodes) for fusion, node in NODE_OF_FUSION.items())
-    assert ("fused_linear_cross_entropy" in kernels) == ("Formed" in nodes)
+    assert ("fused_linear_cross_entropy" in kernels) == ("Precomputed" in nodes)
 
 
 def test_what_the_patch_left_is_named(device):
@@ -173,3 +174,16 @@ def test_a_trainers_config_switches_fuse_layers(device, name):
     liger_kernels.patching._apply_liger_kernel_to_instance(model, fuse_layers=False)
     step(model, batch(name, device))
     assert set(not_run(model).values()) == {"fuse_layers is off"}
+
+
+def test_decoding_a_token_leaves_the_prompt_s_report(device):
+    model, ids = pair("qwen3", device)[1].eval(), batch(device=device)["input_ids"]
+    with torch.no_grad():
+        model(ids)
+        before = liger_kernels.last_step(model)
+        model.model.norm.register_forward_pre_hook(lambda module, inputs: (inputs[0].double(),))
+        model.lm_head.double()
+        model(ids[:, :1])
+        assert liger_kernels.last_step(model) == before
+        model(ids)
+        assert liger_kernels.last_step(model) != before

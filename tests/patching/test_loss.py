@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from liger_kernels import patching
-from liger_kernels.losses import _inputs
-from liger_kernels.patching.logits import Logits
-from liger_kernels.patching.loss import Call
+from liger_kernels.losses import cross_entropy
+from liger_kernels.patching.head.call import Call
+from liger_kernels.patching.head.lazy_logits import LazyLogits
 
 from .models import assert_same_step, batch, build, pair, step
 
@@ -236,11 +236,9 @@ def test_the_stand_in_is_right_for_any_use(device, use):
     head, hidden = nn.Linear(8, 7, device=device), torch.randn(2, 4, 8, device=device)
     want = USES[use](head(hidden))
     labels = torch.randint(5, want.shape[:-1], device=device)
-    model = nn.ModuleDict({"lm_head": head})
-    model.loss_function = None
-    call = Call(model, {}, labels, fuse=True, defer=False)
+    call = Call(nn.Module(), head, {}, labels, fuse=True, defer=False)
     lazy = call.lm_head(hidden)
-    assert isinstance(lazy, Logits)
+    assert isinstance(lazy, LazyLogits)
     got = call.loss_function(USES[use](lazy), None, None, shift_labels=labels)
     torch.testing.assert_close(got, F.cross_entropy(want.flatten(0, 1), labels.flatten()))
 
@@ -249,8 +247,10 @@ def test_the_stand_in_is_right_for_any_use(device, use):
 def test_labels_are_counted_before_the_layers_run(device, monkeypatch, ignored, skips):
     """So that the loss makes the host wait only where that saves work, or names a bad label."""
     (plain, ours), ids, calls = pair("llama", device), torch.randint(3, 60, (1, 9), device=device), []
-    checked = _inputs._labels
-    monkeypatch.setattr(_inputs, "_labels", lambda *a: calls.append(a[-1]) or checked(*a))
+    checked = cross_entropy.pending_labels
+    monkeypatch.setattr(
+        cross_entropy, "pending_labels", lambda *a, **k: calls.append(k["skip_ignored"]) or checked(*a, **k)
+    )
     labels = ids.masked_fill(torch.arange(9, device=device) < ignored, -100)
     assert_same_step(ours, plain, {"input_ids": ids, "labels": labels})
     assert calls == [skips]

@@ -14,7 +14,7 @@ from accelerate.utils import convert_to_fp32
 
 import liger_kernels
 
-from ..ops.test_linear_losses import Work
+from ..losses.test_linear_losses import Work
 from ..patching.models import assert_same_gradients, batch
 
 pytestmark = pytest.mark.filterwarnings("error:The loss is computed from all the logits")
@@ -182,7 +182,7 @@ def test_dropping_the_output_frees_the_heads_copy_at_once(device, models):
     gc.disable()
     try:
         output = ours(**batch(device=device))
-        loss, operands = output.loss, weakref.ref(output.logits.grad_fn.operands)
+        loss, operands = output.loss, weakref.ref(output.logits.grad_fn.state.operands)
         del output
         assert operands() is None and loss.requires_grad
     finally:

@@ -98,7 +98,7 @@ def test_hooks_only(device, saved):
     (_, load), inputs = saved(), batch(device=device)
     liger_kernels.register_layers()
     liger_kernels.register_layers(hooks_only=True)
-    assert set(launched(load(), inputs)) & {"rope_kernel", "_glu_kernel", "token_kernel"} == {"rope_kernel"}
+    assert set(launched(load(), inputs)) & {"rope_kernel", "glu_kernel", "token_kernel"} == {"rope_kernel"}
     with pytest.raises(TypeError, match=r"^hooks_only"):
         liger_kernels.register_layers(hooks_only="yes")
 

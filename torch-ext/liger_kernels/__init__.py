@@ -1,6 +1,7 @@
 """Triton kernels for training and running language models, with one source for Ascend NPUs and GPUs."""
 
-from . import layers, nn, patching
+from . import _format_1, _pickles, layers, nn, patching
+from ._pickles import restore
 from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
@@ -15,10 +16,10 @@ from .nn import (
     LigerSiLUMulFunction,
     LigerSwiGLUMLP,
 )
-from .ops.glu import geglu, glu, swiglu
-from .ops.norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
-from .ops.norm_rope import rms_norm_rope
-from .ops.rope import (
+from .ops.glu.op import geglu, glu, swiglu
+from .ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
+from .ops.norm_rope.op import rms_norm_rope
+from .ops.rope.op import (
     liger_llama4_text_rotary_pos_emb,
     liger_llama4_vision_rotary_pos_emb,
     liger_multimodal_rotary_pos_emb,
@@ -27,6 +28,11 @@ from .ops.rope import (
 from .patching import last_step, patch, unpatch
 
 __version__ = "0.1.0"
+
+_pickles.register_modules("layers", layers)
+_pickles.register_modules("nn", nn)
+_pickles.register_modules("nn.chunked_loss", nn.chunked_loss)
+_format_1.install()
 
 __all__ = [
     "CrossEntropyOutput",
@@ -58,6 +64,7 @@ __all__ = [
     "patch",
     "patching",
     "register_layers",
+    "restore",
     "rms_norm",
     "rms_norm_rope",
     "rope",

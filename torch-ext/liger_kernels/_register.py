@@ -1,11 +1,10 @@
 """Points the layer hooks of `kernels` and transformers at this copy of the package."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
-from . import layers
+from . import _pickles, layers
 from .patching.integrations.use_kernels import patch_on_use_kernels
 
 DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
@@ -41,6 +40,16 @@ class ImportedLayer:
     def load(self) -> type[nn.Module]:
         return self.layer
 
+    def __reduce__(self) -> _pickles.Reduction:
+        """`kernels` leaves it on each module that it has given the layer."""
+        is_ours = getattr(layers, self.layer_name, None) is self.layer
+        return _pickles.reduction("imported layer", self.layer_name if is_ours else self.layer)
+
+
+_pickles.register(
+    "imported layer", lambda layer: ImportedLayer(getattr(layers, layer) if isinstance(layer, str) else layer)
+)
+
 
 def register_layers(*, hooks_only: bool = False) -> None:
     """Map every hook that this package has a layer for to that layer, on every device and in every mode.
@@ -62,12 +71,12 @@ def register_layers(*, hooks_only: bool = False) -> None:
         # The narrowest capability range wins in `kernels`, so the stock table's ranges are taken over one by one.
         entry = stock.setdefault(hook, {})
         ranges = [device for device in entry if getattr(device, "type", None) in DEVICES]
-        ours: dict[Any, Any] = dict.fromkeys([*DEVICES, *ranges], ImportedLayer(layer))
+        ours = dict.fromkeys([*DEVICES, *ranges], ImportedLayer(layer))
         register_kernel_mapping({hook: ours})
         entry.update(ours)
 
 
-def _transformers_mapping() -> dict[str, dict[Any, Any]]:
+def _transformers_mapping() -> dict[str, dict[object, object]]:
     """The table that transformers registers anew, over any other, on each load and each change of mode."""
     try:
         from transformers.integrations.hub_kernels import get_kernel_mapping_transformers

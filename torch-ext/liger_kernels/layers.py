@@ -2,7 +2,7 @@
 
 kernelize binds a layer's forward to the module that it replaces, so `self` is that module and `type(self).forward`
 is its original. Each forward finds out what the original computes, returns the same in the same dtype, and runs
-the original, with one warning, where it does not know the body. A layer computes what its docstring says when it is
+the original, with one warning, where it does not know its formula. A layer computes what its docstring says when it is
 used by itself, and when the original is only a placeholder.
 """
 
@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._bodies import ACTIVATION_KEYS, mlp_activation, norm_arguments, original_function, rotary_arguments
-from ._choice import (
+from ._recognize.activations import ACTIVATION_KEYS
+from ._recognize.choice import (
     choose_mlp,
     choose_norm,
     choose_rotary,
@@ -23,12 +23,18 @@ from ._choice import (
     may_replace_loss,
     warn_once,
 )
+from ._recognize.mlps import MlpFormula
+from ._recognize.norms import NormFormula
+from ._recognize.probe import original_function
+from ._recognize.rotary import TableFormula
 from ._runtime import check_choice
+from .fused.sharded_mlp import in_shards, square_shards
 from .losses.causal_lm import LigerForCausalLMLoss
-from .ops.glu import activated, glu
-from .ops.norm import norm
-from .ops.rope import rope, rotate
-from .ops.shards import in_shards, square_shards
+from .losses.cross_entropy import Loss
+from .ops.glu.op import activated, glu
+from .ops.norm.op import norm
+from .ops.rope.op import rope, rotate
+from .ops.rope.reference import Pair
 
 __all__ = [
     "LigerForCausalLMLoss",
@@ -70,7 +76,7 @@ def _require(module: nn.Module, *attributes: str | None) -> None:
         ) from None
 
 
-def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = None, **named: Any) -> Any:
+def _original(module: nn.Module, *arguments: object, refused: ValueError | None = None, **named: object) -> Any:
     """Runs what the layer replaced. It may broadcast what our op `refused`; if not, ours is the clearer error."""
     if refused is not None and _has_no_original(module):
         raise refused
@@ -83,19 +89,23 @@ def _original(module: nn.Module, *arguments: Any, refused: ValueError | None = N
     raise refused
 
 
-def _norm(module: Any, x: Tensor, gate: Tensor | None, own: tuple[Any, ...]) -> Tensor:
-    body = own if isinstance(module, _Layer) else choose_norm(type(module), own)
+_LLAMA_NORM = NormFormula("variance_epsilon", promotes=True)
+_GEMMA_NORM = NormFormula("eps", weight_offset=1.0, rounding="gemma")
+_GATED_NORM = NormFormula("variance_epsilon", gated=True, activation_name="activation")
+
+
+def _norm(module: nn.Module, own: NormFormula, x: Tensor, gate: Tensor | None = None) -> Tensor:
+    formula = own if isinstance(module, _Layer) else choose_norm(type(module), own)
     arguments = (x,) if gate is None else (x, gate)
-    if body is None:
+    if formula is None:
         return _original(module, *arguments)
-    eps_name, _, _, _, activation_name = body
     try:
-        key = getattr(module, activation_name) if activation_name else "silu"
+        key = getattr(module, formula.activation_name) if formula.activation_name else "silu"
         activation = ACTIVATION_KEYS.get(key)
         dtype = getattr(x, "dtype", None)  # `norm` names a bad x
-        weight, options = norm_arguments(module, body, dtype, activation or "")
+        weight, options = formula.of(module, dtype, activation or "")
     except AttributeError:
-        _require(module, "weight", eps_name, activation_name)
+        _require(module, "weight", formula.eps_name, formula.activation_name)
         raise
     if activation is None:
         if _has_no_original(module):
@@ -103,7 +113,7 @@ def _norm(module: Any, x: Tensor, gate: Tensor | None, own: tuple[Any, ...]) -> 
         warn_once(type(module), f"the kernels do not have its activation, {key}")
         return _original(module, *arguments)
     try:
-        return norm(x, None, gate, weight, None, options)
+        return norm(x, weight, options, gate=gate)
     except ValueError as error:
         return _original(module, *arguments, refused=error)
 
@@ -112,14 +122,14 @@ class LigerRMSNorm(_Layer):
     """For the `RMSNorm` hook: Llama's norm, from `weight` and `variance_epsilon`."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return _norm(self, hidden_states, None, ("variance_epsilon", 0.0, "llama", True, None))
+        return _norm(self, _LLAMA_NORM, hidden_states)
 
 
 class LigerRMSNormZeroCentered(_Layer):
     """For the `RMSNormZeroCentered` hook: Gemma's norm, from `1 + weight` and `eps`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _norm(self, x, None, ("eps", 1.0, "gemma", False, None))
+        return _norm(self, _GEMMA_NORM, x)
 
 
 class LigerRMSNormGated(_Layer):
@@ -130,22 +140,23 @@ class LigerRMSNormGated(_Layer):
             if _has_no_original(self):
                 raise ValueError("gate must be a tensor")
             return _original(self, hidden_states)
-        return _norm(self, hidden_states, gate, ("variance_epsilon", 0.0, "llama", False, "activation"))
+        return _norm(self, _GATED_NORM, hidden_states, gate)
 
 
-_LLAMA_ROTARY = (False, False, False, False, False, "promoted", 1)
+_LLAMA_ROTARY = TableFormula()
 
 
 class liger_rotary_pos_emb_layer(_Layer):
     """For the `rotary_pos_emb` hook: Llama's `apply_rotary_pos_emb`."""
 
-    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None) -> Any:
-        body = _LLAMA_ROTARY if isinstance(self, _Layer) else choose_rotary(type(self), _LLAMA_ROTARY)
+    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None) -> Pair:
+        formula = _LLAMA_ROTARY if isinstance(self, _Layer) else choose_rotary(type(self), _LLAMA_ROTARY)
         arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
-        if body is None:
+        if formula is None:
             return _original(self, *arguments)
         try:
-            return rotate(q, k, *rotary_arguments(body, q, k, cos, sin, unsqueeze_dim))
+            cos, sin = tables = formula.tables(cos, sin)
+            return rotate(q, k, cos, sin, formula.options(q.dtype, k.dtype, q.shape[-1], tables, unsqueeze_dim))
         except ValueError as error:
             return _original(self, *arguments, refused=error)
 
@@ -157,20 +168,20 @@ def liger_rotary_pos_emb(
     return rope(q, k, cos, sin, unsqueeze_dim, promote=True)
 
 
-_SWIGLU, _GEGLU = (False, None, "silu"), (False, None, "gelu_tanh")
+_SWIGLU, _GEGLU = MlpFormula(fixed_activation="silu"), MlpFormula(fixed_activation="gelu_tanh")
 
 
-def _mlp(module: Any, x: Tensor, own: tuple[bool, None, str]) -> Tensor:
-    body = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
-    if body is None:
+def _mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
+    formula = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
+    if formula is None:
         return _original(module, x)
-    packed, activation_name, _ = body
-    activation = mlp_activation(module, body)
+    activation = formula.activation_of(module)
     if activation is None:
-        warn_once(type(module), f"its `{activation_name}` is an activation that the kernels do not have, or has hooks")
+        reason = f"its `{formula.activation_name}` is an activation that the kernels do not have, or has hooks"
+        warn_once(type(module), reason)
         return _original(module, x)
     try:
-        halves = (module.gate_up_proj(x),) if packed else (module.gate_proj(x), module.up_proj(x))
+        halves = (module.gate_up_proj(x),) if formula.packed else (module.gate_proj(x), module.up_proj(x))
         down_proj = module.down_proj
     except AttributeError:
         _require(module, "gate_proj", "up_proj", "down_proj")
@@ -192,7 +203,7 @@ class LigerGEGLUMLP(_Layer):
         return _mlp(self, x, _GEGLU)
 
 
-def _tiled_mlp(module: Any, x: Tensor, own: tuple[bool, None, str]) -> Tensor:
+def _tiled_mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     if not isinstance(module, _Layer) and choose_mlp(type(module), own) is None:  # it may mix the tokens
         return _original(module, x)
     if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
@@ -246,7 +257,7 @@ class LigerForCausalLMLossLayer(_Layer):
         lm_head_weight: Tensor | None = None,
         lm_head_bias: Tensor | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> Loss:
         head = hidden_states, lm_head_weight, lm_head_bias
         arguments = logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, *head
         if isinstance(self, _Layer) or may_replace_loss(type(self)):

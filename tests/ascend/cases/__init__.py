@@ -1,6 +1,7 @@
-"""The sweep. Outside a training step, a slow path is allowed where `slow_because` says why."""
+"""The sweep: a case for each op's spec, and further ones for the forms and sizes that compile to other code."""
 
-from . import divergences, norms, policies, rows
+from . import attention, divergences, norms, policies
+from .from_specs import FROM_SPECS
 from .step import TRAINING_STEP
 
-CASES = [*TRAINING_STEP, *norms.CASES, *rows.CASES, *divergences.CASES, *policies.CASES]
+CASES = [*FROM_SPECS, *TRAINING_STEP, *norms.CASES, *attention.CASES, *divergences.CASES, *policies.CASES]

@@ -1,11 +1,11 @@
-"""An entry of the sweep. There is one for each op, or for each form of it that compiles to other code.
+"""An entry of the sweep. Each op's spec gives one, and the files here add the forms that compile to other code.
 
-A case's function takes `(new, rows, size)` and returns what the op returns; the gate runs the backward.
+A case's function takes `(new, rows, size)` and returns what the op returns; the sweep runs the backward.
 `new(*shape)` is a tensor of the dtype under test that wants a gradient; `grad=False` and `dtype=` change that, and an
 integer dtype gives zeros. No kernel and no matmul really runs, so sizes cost little.
 
 Put a model's size first: that one also runs without gradients, for the GPUs, and with more than 65535 rows.
-Where sizes are plain widths, the gate adds those at which the planner goes from whole rows to column tiles.
+Where sizes are plain widths, the sweep adds those at which the planner goes from whole rows to column tiles.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,4 @@ class Case(NamedTuple):
     run: Callable
     sizes: Sequence
     slow_because: str = ""  # allows scalar loops and gathers, and is printed in docs/ascend.md
-
-
-HIDDEN = [4096, 1, 128, 577, 5120, 32768]
-VOCABULARY = [128256, 1, 577, 50257, 262144]
+    forward_kernel: bool = True

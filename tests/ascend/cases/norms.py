@@ -1,6 +1,8 @@
-"""Modulated RMSNorm, DyT, PolyNorm and GroupNorm. Squared ReLU is `relu2` in step.py."""
+"""Modulated RMSNorm, DyT, PolyNorm and GroupNorm."""
 
-from liger_kernels.ops.norm_variants import liger_dyt, liger_group_norm, liger_poly_norm, modulated_rms_norm
+from liger_kernels.ops.affine_norm.op import liger_dyt, modulated_rms_norm
+from liger_kernels.ops.group_norm.op import liger_group_norm
+from liger_kernels.ops.poly_norm.op import liger_poly_norm
 
 from .case import Case
 
@@ -13,10 +15,6 @@ def modulated(new, rows, width):
     return modulated_rms_norm(new(samples, tokens, width), new(width), new(samples, width), new(samples, width))
 
 
-def per_token(new, m, n):
-    return modulated_rms_norm(new(m, n), new(n), new(m, n), new(m, n))
-
-
 def grouped(new, rows, size):
     channels, groups, length = size
     x = new(rows, channels, length if rows < 65536 else 16)
@@ -24,8 +22,7 @@ def grouped(new, rows, size):
 
 
 CASES = [
-    Case("modulated_rms_norm", modulated, [3072, 1, 128, 577]),
-    Case("modulated_rms_norm_per_token", per_token, [3072, 128, 577]),
+    Case("modulated_rms_norm_samples", modulated, [3072, 1, 128, 577]),
     Case("modulated_rms_norm_bare", lambda new, m, n: modulated_rms_norm(new(m, n), None, new(n)), [1152]),
     Case("dyt", lambda new, m, n: liger_dyt(new(m, n), new(1), new(n), new(n)), [4096, 1, 128, 577]),
     Case("poly_norm", lambda new, m, n: liger_poly_norm(new(m, n), new(3), new(1)), [8192, 1, 128, 577]),

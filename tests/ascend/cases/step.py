@@ -1,14 +1,17 @@
-"""What a training step runs. These stay on the vector unit, and no reason excuses them."""
+"""What a training step runs, beyond the specs' cases. These stay on the vector unit, and no reason excuses them."""
 
 import torch
 
 import liger_kernels as lk
-from liger_kernels.ops import sublayers
-from liger_kernels.ops.glu import activated
+from liger_kernels._check.spec import HIDDEN, INTERMEDIATE
+from liger_kernels.fused.mlp import MLP, gated_mlp
+from liger_kernels.fused.norm_qkv import norm_qkv
+from liger_kernels.fused.projection import dense
+from liger_kernels.ops.glu.op import activated
+from liger_kernels.ops.norm.reference import Norm, NormOptions
 
-from .case import HIDDEN, VOCABULARY, Case
+from .case import Case
 
-INTERMEDIATE = [14336, 1, 577, 32768]
 HEADS = [(32, 8, 128), (128, 128, 256), (128, 1, 32), (1, 1, 64), (71, 3, 80), (40, 8, 88)]  # of q, of k, their size
 
 
@@ -48,20 +51,16 @@ def norm_rope(new, rows, size, width=1.0):
     return lk.rms_norm_rope(q, k, new(size[2]), new(size[2]), table, table)
 
 
-def rms(new, n):
-    return new(n), (1e-6, 0.0, "llama", "silu", False, None)
-
-
 def projections(new, m, n):
-    return sublayers.normed_linears(new(m, n), rms(new, n), [new(16, n), None])
+    return norm_qkv(new(m, n), Norm(new(n), NormOptions(1e-6)), dense(new(16, n)))
 
 
 def mlp(new, m, n):
-    return sublayers.gated_mlp(new(m, 16), [new(n, 16), None, new(n, 16), None, new(16, n), None], "silu")
+    return gated_mlp(new(m, 16), MLP(dense(new(n, 16), new(n, 16)), dense(new(16, n)), "silu"))
 
 
 def packed_mlp(new, m, n):
-    return sublayers.gated_mlp(new(m, 16), [new(2 * n, 16), None, new(16, n), None], "gelu_tanh")
+    return gated_mlp(new(m, 16), MLP(dense(new(2 * n, 16)), dense(new(16, n)), "gelu_tanh"))
 
 
 def labels(new, rows):
@@ -91,21 +90,12 @@ def log_probs_options(new, m, n):
 
 
 TRAINING_STEP = [
-    Case("rms_norm", lambda new, m, n: lk.rms_norm(new(m, n), new(n)), HIDDEN),
     Case("rms_norm_gemma", lambda new, m, n: lk.rms_norm(new(m, n), new(n), offset=1.0, rounding="gemma"), [2304]),
     Case("rms_norm_no_weight", lambda new, m, n: lk.rms_norm(new(m, n)), [128]),
-    Case("add_rms_norm", lambda new, m, n: lk.add_rms_norm(new(m, n), new(m, n), new(n)), HIDDEN),
     Case("add_rms_norm_fp32_residual", fp32_residual, [4096]),
-    Case("gated_rms_norm", lambda new, m, n: lk.gated_rms_norm(new(m, n), new(m, n), new(n)), [128, 1, 577, 5120]),
-    Case("layer_norm", lambda new, m, n: lk.layer_norm(new(m, n), new(n), new(n)), HIDDEN),
-    Case("swiglu", lambda new, m, n: lk.swiglu(new(m, n), new(m, n)), INTERMEDIATE),
-    Case("swiglu_packed", lambda new, m, n: lk.swiglu(new(m, 2 * n)), [1536, 577]),
-    Case("geglu", lambda new, m, n: lk.geglu(new(m, n), new(m, n)), [9216, 577]),
-    Case("geglu_exact", lambda new, m, n: lk.geglu(new(m, n), new(m, n), approximate="none"), [9216, 577]),
     Case("glu_sigmoid", lambda new, m, n: lk.glu(new(m, n), new(m, n), activation="sigmoid"), [4096]),
     Case("quick_gelu", lambda new, m, n: activated(new(m, n), "quick_gelu"), [4096]),
-    Case("relu2", lambda new, m, n: activated(new(m, n), "relu2"), [4096]),
-    Case("rope", rope, HEADS),
+    Case("rope_heads", rope, HEADS),
     Case("rope_fp32_tables", lambda *a: rope(*a, table_dtype=torch.float32, promote=True), HEADS[:2]),
     Case("rope_partial", lambda *a: rope(*a, width=0.5), HEADS[:3]),
     Case("rope_interleaved", lambda *a: rope(*a, interleaved=True), HEADS[:3]),
@@ -115,14 +105,11 @@ TRAINING_STEP = [
     Case("rope_llama4_vision", llama4_vision_rope, [(16, 16, 88)]),
     Case("norm_rope", norm_rope, [*HEADS, (8, 2, 512)]),
     Case("norm_rope_partial", lambda *a: norm_rope(*a, width=0.25), HEADS[:3]),
-    Case("projections", projections, HIDDEN),
-    Case("mlp", mlp, INTERMEDIATE),
+    Case("projections", projections, HIDDEN.values),
+    Case("mlp", mlp, INTERMEDIATE.values),
     Case("mlp_packed", packed_mlp, [8192]),
-    Case("cross_entropy", lambda new, m, n: lk.liger_cross_entropy(new(m, n), labels(new, m)), VOCABULARY),
     Case("cross_entropy_options", cross_entropy_options, [50257]),
-    Case("fused_loss", lambda *a: lk.liger_fused_linear_cross_entropy(*head(*a)), VOCABULARY),
     Case("fused_loss_softcap", lambda *a: lk.liger_fused_linear_cross_entropy(*head(*a), softcap=30.0), [256000]),
     Case("fused_loss_options", fused_loss_options, [50257]),
-    Case("log_probs", lambda *a: lk.linear_log_probs(*head(*a), temperature=0.7, return_entropy=True), [151936]),
     Case("log_probs_options", log_probs_options, [50257]),
 ]

@@ -10,7 +10,7 @@ from tests.oracle import recording
 
 DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
 VOCABULARY = 256
-LAYERS = {"norm_forward_kernel", "norm_backward_kernel", "rope_kernel", "_glu_kernel"}
+LAYERS = {"norm_forward_kernel", "norm_backward_kernel", "rope_kernel", "glu_kernel"}
 EVERYTHING = LAYERS | {"token_kernel"}
 #: Three steps of two batches each. Plain SGD, unclipped, carries any error in a gradient's scale into the next loss.
 SCHEDULE = {

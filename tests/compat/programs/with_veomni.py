@@ -42,5 +42,5 @@ def passes(ours):
     return y, norm.backward(*rotary.backward(dy, of_rotary), of_norm)
 
 
-compare(backends, NORM | {"_glu_kernel", "token_kernel"})
+compare(backends, NORM | {"glu_kernel", "token_kernel"})
 compare(passes, NORM | {"rope_kernel"})

@@ -1,1 +1,1 @@
-"""`python -m liger_kernels check`. To add an op, add a row to `table.OPS`."""
+"""`python -m liger_kernels check`, and the spec of each op in specs/, which the tests and the benchmarks read too."""

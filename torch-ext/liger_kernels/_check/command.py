@@ -11,7 +11,7 @@ import torch
 from .._runtime import default_device
 from . import report, worker
 
-TABLE = f"{__package__}.table"
+SPECS_MODULE = f"{__package__}.specs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     try:
         if not 0 < options.timeout <= 86400:
             raise ValueError(f"--timeout must be more than 0 and at most 86400, not {options.timeout:g}")
-        names = _select([op.name for op in importlib.import_module(TABLE).OPS], options.ops)
+        names = _select([op.name for op in importlib.import_module(SPECS_MODULE).SPECS], options.ops)
         device = _device(options.device)
         setting = report.setting(device)
         options.report.open("a").close()
@@ -55,7 +55,7 @@ def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     print(setting, end="\n\n", flush=True)
 
     results: list[worker.Result] = []
-    running = worker.results(TABLE, names, device, options.timeout)
+    running = worker.results(SPECS_MODULE, names, device, options.timeout)
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name} ...", end=" ", file=sys.stderr, flush=True)
         results.append(next(running))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
+    """Called with a shape, it gives a new tensor, which is why a spec names it `new`."""
+
     batch: int
     tokens: int
     hidden: int
@@ -22,6 +25,9 @@ class Inputs:
 
     def on(self, device: str, dtype: torch.dtype) -> "Inputs":
         return dataclasses.replace(self, device=device, dtype=dtype)
+
+    def but(self, **sizes: Any) -> "Inputs":
+        return dataclasses.replace(self, **sizes)
 
     def __call__(self, *shape: int, scale: float = 1.0) -> Tensor:
         """Normal noise that wants a gradient."""
@@ -55,8 +61,10 @@ class Inputs:
 
 
 #: A layer of Llama 3 8B.
-MODEL = Inputs(2, 2048, 4096, 14336, 32, 8, 128, 128256)
+MODEL = Inputs(
+    batch=2, tokens=2048, hidden=4096, intermediate=14336, heads=32, kv_heads=8, head_size=128, vocabulary=128256
+)
 #: Nothing is a multiple of a tile, and on Ascend the rows need column tiles.
-ODD = Inputs(2, 101, 5001, 2999, 71, 3, 88, 9001)
+ODD = Inputs(batch=2, tokens=101, hidden=5001, intermediate=2999, heads=71, kv_heads=3, head_size=88, vocabulary=9001)
 #: The same at sizes that an interpreter can run.
-SMALL = Inputs(2, 3, 333, 150, 5, 3, 24, 777)
+SMALL = Inputs(batch=2, tokens=3, hidden=333, intermediate=150, heads=5, kv_heads=3, head_size=24, vocabulary=777)

@@ -10,14 +10,14 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._runtime import Launch
 from .inputs import MODEL, ODD, SMALL, Inputs
-from .table import Op
+from .spec import OpFunction, OpSpec
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 TIMED = "bf16"
@@ -32,17 +32,23 @@ class Result:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
+class Operands(NamedTuple):
+    inputs: Sequence[object]
+    upstream: Sequence[Tensor]  #: a gradient for each output
+
+
 def sizes(device: torch.device, dtype: str) -> Inputs:
     return (SMALL if device.type == "cpu" else MODEL if dtype == TIMED else ODD).on(str(device), DTYPES[dtype])
 
 
-def _forward(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
+def _forward(function: OpFunction, inputs: Sequence[object]) -> list[Tensor]:
     outputs = function(*inputs)
     return [outputs] if isinstance(outputs, Tensor) else [y for y in outputs if y is not None]
 
 
-def _step(function: Callable[..., Any], inputs: Sequence[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
+def _step(function: OpFunction, operands: Operands) -> list[Tensor]:
     """The outputs, then the gradients."""
+    inputs, upstream = operands
     outputs = _forward(function, inputs)
     pairs = [(y, dy.to(y)) for y, dy in zip(outputs, upstream, strict=True) if y.requires_grad]
     leaves = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
@@ -50,7 +56,7 @@ def _step(function: Callable[..., Any], inputs: Sequence[Any], upstream: Sequenc
     return [t.detach() for t in (*outputs, *gradients)]
 
 
-def _widened(x: Any, dtype: torch.dtype) -> Any:
+def _widened(x: object, dtype: torch.dtype) -> object:
     """An input for the reference: fp32 on the device for 16 bits, and for fp32, as Ascend has no fp64, the CPU's."""
     if not isinstance(x, Tensor):
         return x
@@ -78,7 +84,7 @@ def error_share(got: Tensor, eager: Tensor, exact: Tensor, dtype: torch.dtype) -
 def _requiring_a_kernel() -> Iterator[None]:
     plain, launched = Launch.__call__, []
 
-    def call(self: Launch, *tensors: Any) -> None:
+    def call(self: Launch, *tensors: Tensor | None) -> None:
         launched.append(self.programs)
         plain(self, *tensors)
 
@@ -91,7 +97,7 @@ def _requiring_a_kernel() -> Iterator[None]:
         raise RuntimeError("no Triton kernel ran")
 
 
-def _microseconds(work: Callable[[], Any], device: torch.device) -> float:
+def _microseconds(work: Callable[[], object], device: torch.device) -> float:
     """Wall time for one call, the host's share included: the median of five batches of about 10 ms."""
     synchronize = getattr(torch, device.type).synchronize
 
@@ -108,37 +114,40 @@ def _microseconds(work: Callable[[], Any], device: torch.device) -> float:
     return 1e6 * statistics.median(batch(calls) for _ in range(5))
 
 
-def _time(result: Result, who: str, function: Any, inputs: Any, upstream: Any, device: torch.device) -> None:
+def _time(result: Result, who: str, function: OpFunction, operands: Operands, device: torch.device) -> None:
     with torch.no_grad():
-        result.times[who] = [_microseconds(partial(_forward, function, inputs), device)]
-    result.times[who].append(_microseconds(partial(_step, function, inputs, upstream), device))
+        result.times[who] = [_microseconds(partial(_forward, function, operands.inputs), device)]
+    result.times[who].append(_microseconds(partial(_step, function, operands), device))
 
 
-def time_op(result: Result, op: Op, inputs: Any, upstream: Any, device: torch.device) -> None:
-    _time(result, "ours", op.ours, inputs, upstream, device)
-    _time(result, "eager", op.eager, inputs, upstream, device)
-    if op.fused is None or device.type != "npu":
+def time_op(result: Result, op: OpSpec, operands: Operands, device: torch.device) -> None:
+    _time(result, "ours", op.ours, operands, device)
+    _time(result, "eager", op.eager, operands, device)
+    if op.on_npu is None or device.type != "npu":
         return
     try:
-        fused = partial(op.fused, importlib.import_module("torch_npu"))
+        fused = partial(op.on_npu, importlib.import_module("torch_npu"))
         with torch.no_grad():
-            for theirs, eager in zip(_forward(fused, inputs), _forward(op.eager, inputs), strict=True):
+            for theirs, eager in zip(
+                _forward(fused, operands.inputs), _forward(op.eager, operands.inputs), strict=True
+            ):
                 if not (theirs.float() - eager.float()).norm() <= 0.05 * eager.float().norm():
                     raise ValueError("it computes something else")
-        _time(result, "torch_npu", fused, inputs, upstream, device)
+        _time(result, "torch_npu", fused, operands, device)
     except Exception as error:  # it is there for comparison alone, and some of these ops have no backward
         result.notes.append(f"torch_npu's op: {type(error).__name__}: {error}")
 
 
-def _measure_dtype(result: Result, op: Op, dtype: str, device: torch.device) -> None:
+def _measure_dtype(result: Result, op: OpSpec, dtype: str, device: torch.device) -> None:
     torch.manual_seed(0)
     inputs = op.inputs(sizes(device, dtype))
     with torch.no_grad():
         upstream = [torch.randn(y.shape, device=device).to(y.dtype) for y in _forward(op.eager, inputs)]
-    exact = _step(op.eager, [_widened(x, DTYPES[dtype]) for x in inputs], upstream)
-    eager = _step(op.eager, inputs, upstream)
+    exact = _step(op.eager, Operands([_widened(x, DTYPES[dtype]) for x in inputs], upstream))
+    operands = Operands(inputs, upstream)
+    eager = _step(op.eager, operands)
     with _requiring_a_kernel():
-        got = _step(op.ours, inputs, upstream)
+        got = _step(op.ours, operands)
     shares = [error_share(*triple, DTYPES[dtype]) for triple in zip(got, eager, exact, strict=True)]
     result.errors[dtype] = max(shares)
     for i, share in enumerate(shares):
@@ -147,10 +156,10 @@ def _measure_dtype(result: Result, op: Op, dtype: str, device: torch.device) -> 
             result.failures.append(f"{dtype}: {what} has {share:.3g} times the error allowed")
     if dtype == TIMED and device.type != "cpu":
         del got, eager, exact
-        time_op(result, op, inputs, upstream, device)
+        time_op(result, op, operands, device)
 
 
-def measure(op: Op, device: torch.device) -> Result:
+def measure(op: OpSpec, device: torch.device) -> Result:
     result = Result(op.name)
     for dtype in DTYPES:
         try:

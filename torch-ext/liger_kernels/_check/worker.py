@@ -11,21 +11,21 @@ import torch
 from .measure import Result, measure
 
 
-def _work(table: str, names: Sequence[str], device: torch.device, pipe: Connection) -> None:
+def _work(specs_module: str, names: Sequence[str], device: torch.device, pipe: Connection) -> None:
     faulthandler.enable()
     if device.type != "cpu":
         getattr(torch, device.type).set_device(device)
-    ops = {op.name: op for op in importlib.import_module(table).OPS}
+    ops = {op.name: op for op in importlib.import_module(specs_module).SPECS}
     for name in names:
         pipe.send(measure(ops[name], device))
 
 
-def results(table: str, names: Sequence[str], device: torch.device, timeout: float) -> Iterator[Result]:
-    """Measures the named rows of the module `table` in order. After trouble, a new process takes the rest."""
+def results(specs_module: str, names: Sequence[str], device: torch.device, timeout: float) -> Iterator[Result]:
+    """Measures the named ops of that module in order. After trouble, a new process takes the rest."""
     context, left = multiprocessing.get_context("spawn"), list(names)
     while left:
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(table, tuple(left), device, writer))
+        child = context.Process(target=_work, args=(specs_module, tuple(left), device, writer))
         child.start()
         writer.close()
         try:

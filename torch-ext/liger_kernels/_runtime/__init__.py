@@ -1,5 +1,19 @@
-"""Device facts, the tile planner and the launcher: the only place that names a backend."""
+"""Device facts, the tile planner, the launcher and the contract of an op: the only place that names a backend.
 
+It imports nothing else of the package.
+"""
+
+from . import private
+from .arguments import (
+    FLOATS,
+    check_choice,
+    check_count,
+    check_floats,
+    check_number,
+    check_shape,
+    require,
+)
+from .contract import Context, add_backend, op_pass, remove_backend
 from .device import (
     Chip,
     autocast_dtype,
@@ -7,7 +21,6 @@ from .device import (
     default_device,
     device_guard,
     may_wait,
-    planned,
     positions,
     read_later,
     reset,
@@ -15,30 +28,36 @@ from .device import (
 from .dispatch import (
     AUTOGRAD,
     DIRECT,
-    FORMULA,
+    PLAIN_TENSORS,
+    REFERENCE,
+    Route,
     apply,
     first_order_only,
-    is_checkpointed,
-    opaque,
-    retains_graph,
     route,
-    why_formula,
+    wants_grad,
+    why_reference,
 )
 from .language import jit, tl
-from .launch import Launch
+from .launch import Launch, with_copies
+from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product
 from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
-from .specs import Spec, check_choice, check_count, check_floats, check_number, check_shape, require, row_stride, spec
 
 __all__ = [
     "AUTOGRAD",
     "DIRECT",
-    "FORMULA",
+    "FLOATS",
+    "PLAIN_TENSORS",
+    "REFERENCE",
     "Chip",
+    "Context",
     "Launch",
+    "Layout",
     "Pattern",
-    "Spec",
+    "Route",
+    "TensorLike",
     "Tiles",
+    "add_backend",
     "add_product",
     "apply",
     "autocast_dtype",
@@ -53,20 +72,24 @@ __all__ = [
     "default_device",
     "device_guard",
     "first_order_only",
-    "is_checkpointed",
     "jit",
+    "layout",
     "may_wait",
-    "opaque",
+    "op_pass",
     "plan_tiles",
     "planned",
     "positions",
+    "private",
     "read_later",
+    "remove_backend",
     "require",
     "reset",
-    "retains_graph",
     "route",
     "row_stride",
-    "spec",
     "tl",
-    "why_formula",
+    "uneven_rows",
+    "wants_grad",
+    "why_reference",
+    "widest_itemsize",
+    "with_copies",
 ]

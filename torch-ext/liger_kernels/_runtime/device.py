@@ -1,17 +1,16 @@
 """What the planner needs to know about a device, and how to get onto it."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import torch
 
 from .language import INTERPRETED, triton
+from .layout import forget_plans, planned
 
-F = TypeVar("F", bound=Callable[..., Any])
 KIB = 1024
 
 
@@ -28,22 +27,14 @@ _GPUS = {
     "gfx942": Chip("rocm", "gfx942", 304, 64 * KIB),
 }
 _INTERPRETER = Chip("cpu", "interpreter", 2, 227 * KIB)
-_caches: list[Any] = []
 
-#: Device types whose tensors go to the kernels. All others get the PyTorch formulas.
+#: Device types whose tensors go to the kernels. All others get the PyTorch references.
 KERNEL_DEVICES = {"cuda", "xpu", "npu"}
-
-
-def planned(function: F) -> F:
-    """Caches a function whose result depends on the chip, until `reset`."""
-    _caches.append(functools.lru_cache(maxsize=4096)(function))
-    return cast(F, _caches[-1])
 
 
 def reset() -> None:
     """Forgets every plan, so that a change to LIGER_KERNELS_TARGET or LIGER_KERNELS_UB_BYTES takes effect."""
-    for cache in _caches:
-        cache.cache_clear()
+    forget_plans()
     KERNEL_DEVICES.discard("cpu")
     if INTERPRETED or os.environ.get("LIGER_KERNELS_TARGET"):
         KERNEL_DEVICES.add("cpu")
@@ -111,7 +102,7 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
-def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def device_guard(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes `device` the current one. Triton launches on the current device, and on that device's current stream."""
     return contextlib.nullcontext() if device.type == "cpu" else getattr(torch, device.type).device(device.index)
 
@@ -124,7 +115,7 @@ def may_wait(device: torch.device) -> bool:
     return not (capturing and capturing())
 
 
-def read_later(values: torch.Tensor) -> Callable[[], list[Any]]:
+def read_later(values: torch.Tensor) -> Callable[[], list[int]]:
     """Starts a copy to the host. Reading it waits for that copy alone, and not for the work that is queued since."""
     if values.device.type == "cpu" or values.device.type not in KERNEL_DEVICES:
         return values.tolist
@@ -132,7 +123,7 @@ def read_later(values: torch.Tensor) -> Callable[[], list[Any]]:
         copy, done = values.to("cpu", non_blocking=True), getattr(torch, values.device.type).Event()
         done.record()
 
-    def read() -> list[Any]:
+    def read() -> list[int]:
         done.synchronize()
         return copy.tolist()
 

@@ -5,62 +5,76 @@ bf16 constants. From NumPy 2.4 it also fails on a `range` whose bound is known o
 the whole language anew at each call of a helper, which takes nine tenths of a kernel's time.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter
+from numpy.typing import ArrayLike
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+from .private import wrap_language_patch, wrap_tensor_patch
+
+Patch = Callable[..., object]
 
 
-def _widen(handle: Any) -> Any:
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+def _widen(handle: TensorHandle) -> TensorHandle:
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _round_to_even(values: Any) -> Any:
-    values = np.array(values, dtype=np.float32)
-    bits = values.view(np.uint32)
+def _round_to_even(values: ArrayLike) -> TensorHandle:
+    wide = np.array(values, dtype=np.float32)
+    bits = wide.view(np.uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return interpreter.TensorHandle(np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
+    return TensorHandle(np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
 
 
-def _patch_once_a_launch() -> None:
-    plain_patch, plain_launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched: dict[str, Any] = {}
+def _repair_bf16() -> None:
+    plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
-    def patch(function: Any) -> Any:
-        if function.__module__ not in patched:
-            patched[function.__module__] = plain_patch(function)
-        return patched[function.__module__]
-
-    def launch(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        patched.clear()
-        return plain_launch(self, *arguments, **keywords)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
-
-
-def repair() -> None:
-    builder = interpreter.InterpreterBuilder
-    if getattr(builder, "repaired_by_liger_kernels", False):  # two builds can share a process
-        return
-    plain_cast, plain_binary, plain_patch = builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor
-
-    def cast(self: Any, source: Any, target: Any) -> Any:
+    def cast(self: InterpreterBuilder, source: TensorHandle, target: tl.dtype) -> TensorHandle:
         if source.dtype.scalar == tl.bfloat16:
             source = _widen(source)
         return _round_to_even(source.data) if target.scalar == tl.bfloat16 else plain_cast(self, source, target)
 
-    def binary(self: Any, left: Any, right: Any, op: Any) -> Any:
+    def binary(self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, op: np.ufunc) -> TensorHandle:
         if left.dtype.scalar != tl.bfloat16:
             return plain_binary(self, left, right, op)
         result = op(_widen(left).data, _widen(right).data)
-        return interpreter.TensorHandle(result, tl.int1) if result.dtype == bool else _round_to_even(result)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _round_to_even(result)
 
-    def patch_tensor(tensor: Any, *scope: Any) -> None:
+    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast, binary
+    InterpreterBuilder.get_bf16 = lambda self, value: _round_to_even([value])
+
+
+def _with_index(plain_patch: Patch) -> Patch:
+    def patch(tensor: tl.tensor, *scope: object) -> None:
         plain_patch(tensor, *scope)
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
-    builder.cast_impl, builder.binary_op, interpreter._patch_lang_tensor = cast, binary, patch_tensor
-    builder.get_bf16 = lambda self, value: _round_to_even([value])
-    _patch_once_a_launch()
-    builder.repaired_by_liger_kernels = True
+    return patch
+
+
+def _once_a_launch(plain_patch: Patch) -> Patch:
+    plain_launch = GridExecutor.__call__
+    patched: dict[str, object] = {}
+
+    def patch(function: Callable[..., object]) -> object:
+        if function.__module__ not in patched:
+            patched[function.__module__] = plain_patch(function)
+        return patched[function.__module__]
+
+    def launch(self: GridExecutor, *arguments: object, **keywords: object) -> object:
+        patched.clear()
+        return plain_launch(self, *arguments, **keywords)
+
+    GridExecutor.__call__ = launch
+    return patch
+
+
+def repair() -> None:
+    if getattr(InterpreterBuilder, "repaired_by_liger_kernels", False):  # two builds can share a process
+        return
+    _repair_bf16()
+    wrap_tensor_patch(_with_index)
+    wrap_language_patch(_once_a_launch)
+    InterpreterBuilder.repaired_by_liger_kernels = True

@@ -1,6 +1,8 @@
-"""Triton, or enough of a stand-in to import the package where there is none and the formulas serve."""
+"""Triton, or enough of a stand-in to import the package where there is none and the references serve."""
 
+import inspect
 import os
+from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +15,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "triton":
         raise
-    triton, tl = None, SimpleNamespace(constexpr=object)
+    triton, tl = None, SimpleNamespace(constexpr=int)
 
 if triton is not None and INTERPRETED:
     from .interpreter import repair
@@ -21,9 +23,9 @@ if triton is not None and INTERPRETED:
     repair()
 
 
-def jit(function: Any) -> Any:
+def jit(function: Callable[..., object]) -> Any:
     """`triton.jit`. An argument named `n_*` counts tokens, so its value never causes another compilation."""
     if triton is None:
         return function
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    names = inspect.signature(function).parameters
     return triton.jit(function, do_not_specialize=[name for name in names if name.startswith("n_")])

@@ -3,14 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 from subprocess import CalledProcessError
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from .device import chip, device_guard
 from .language import INTERPRETED
 from .plan import Tiles
 from .short_cut import ShortCut, find_short_cut
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 def _killed_by_signal(error: BaseException | None) -> bool:
@@ -19,7 +23,9 @@ def _killed_by_signal(error: BaseException | None) -> bool:
     return error is not None and error.returncode < 0
 
 
-def despite_crashes(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def despite_crashes(
+    function: Callable[Parameters, Result], *arguments: Parameters.args, **named: Parameters.kwargs
+) -> Result:
     """Tries again when one of a compiler's programs crashes, which is before anything is launched.
 
     triton-ascend 3.2.0's `triton-adapter-opt` reads a freed hash table entry, and for some kernels aborts in about one
@@ -43,6 +49,11 @@ def _compiler_options(device: torch.device, tiles: Tiles) -> dict[str, int | boo
     return {"num_warps": tiles.warps, "enable_fp_fusion": True}
 
 
+def with_copies(tensors: Sequence[Tensor | None], copy: Sequence[int]) -> tuple[Tensor | None, ...]:
+    """The tensors, with those at the positions in `copy` made contiguous."""
+    return tuple(t.contiguous() if t is not None and i in copy else t for i, t in enumerate(tensors))
+
+
 class Launch:
     """A kernel with its grid and all its arguments but the tensors, which come first in its signature.
 
@@ -52,25 +63,32 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, device: torch.device, tiles: Tiles, programs: int, copy: Sequence[int] = (), **arguments: Any
+        self,
+        kernel: Any,
+        device: torch.device,
+        tiles: Tiles,
+        programs: int,
+        *,
+        copy: Sequence[int] = (),
+        **arguments: object,
     ) -> None:
         self.kernel, self.device, self.programs, self.copy = kernel, device, programs, copy
         self.arguments = tuple(arguments[name] for name in kernel.arg_names[len(kernel.arg_names) - len(arguments) :])
         self.options = _compiler_options(device, tiles)
         self._short_cut: ShortCut | None = None
 
-    def __call__(self, *tensors: Any) -> None:
+    def __call__(self, *tensors: Tensor | None) -> None:
         if self.copy:
-            tensors = tuple(t.contiguous() if i in self.copy else t for i, t in enumerate(tensors))
+            tensors = with_copies(tensors, self.copy)
         cut = self._short_cut
         if (  # all in line, since a decoding step is bound by this path
             cut is not None
             and not (cut.enter_hooks.calls or cut.exit_hooks.calls or cut.compilation_knobs.instrumentation_mode)
             and cut.runtime_knobs.launch_enter_hook is cut.enter_hooks
             and cut.runtime_knobs.launch_exit_hook is cut.exit_hooks
-            and torch._C._cuda_getDevice() == cut.device_index
+            and cut.current_device() == cut.device_index
         ):
-            values = []
+            values: list[object] = []
             for tensor in tensors:
                 if tensor is None:
                     values.append(0)
@@ -80,7 +98,7 @@ class Launch:
                     break
                 values.append(pointer)
             else:
-                stream = torch._C._cuda_getCurrentRawStream(cut.device_index)
+                stream = cut.current_stream(cut.device_index)
                 if cut.packs_arguments:
                     values += self.arguments
                     cut.launch(self.programs, 1, 1, stream, *cut.settings, values)
@@ -90,10 +108,11 @@ class Launch:
         if self.programs:
             self._through_triton(tensors)
 
-    def _through_triton(self, tensors: Sequence[Any]) -> None:
+    def _through_triton(self, tensors: Sequence[Tensor | None]) -> None:
         try:
             with device_guard(self.device):
-                compiled = despite_crashes(self.kernel[(self.programs,)], *tensors, *self.arguments, **self.options)
+                arguments = (*tensors, *self.arguments)
+                compiled = despite_crashes(self.kernel[(self.programs,)], *arguments, **self.options)
         except RuntimeError as error:
             if self.device.type == "cpu" and "active drivers" in str(error):
                 raise RuntimeError("with LIGER_KERNELS_TARGET, CPU tensors also need TRITON_INTERPRET=1") from error

@@ -7,7 +7,7 @@ _HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.v
 _SLAB_ELEMENTS = 2**23
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:
+def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False) -> None:
     """`total += a @ b`, or `total = a @ b`, where total's dtype may differ from that of a and b."""
     beta = 0 if overwrite else 1
     if total.dtype == a.dtype:

@@ -66,37 +66,38 @@ def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: 
         cols = min(whole, elements, 128)
     else:
         cols = whole if pattern is not Pattern.MAP and whole <= elements else _snug(width, elements)
-    return Tiles(elements // cols, cols, chip.cores, unroll=1)  # triton-ascend 3.2 crashes on some unrolled masks
+    return Tiles(elements // cols, cols, programs=chip.cores, unroll=1)  # triton-ascend 3.2 crashes on unrolled masks
 
 
 def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, live: int) -> Tiles:
     """The figures are times over the bandwidth floor, in bf16 on an H200."""
     if pattern is Pattern.MAP:  # 0.98, and within 0.02 of that from 512 to 2048 elements
         cols = _snug(width, 1024)
-        return Tiles(1024 // cols, cols, _MAX_GPU_GRID, 4)
+        return Tiles(1024 // cols, cols, _MAX_GPU_GRID, warps=4)
     if pattern is Pattern.COLUMNS:
         rows = min(256, ceil_pow2(2 * chip.cores))
-        return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, 8)
+        return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, warps=8)
     if pattern is Pattern.STREAM:  # 1.01 for a row's statistics; 1.12 without the pipeline, 1.54 with 8192 columns
         cols = min(whole, 2048 if chip.backend != "cpu" else 16384)
-        return Tiles(1, cols, _MAX_GPU_GRID, max(1, cols // 512), 3)
+        return Tiles(1, cols, _MAX_GPU_GRID, warps=max(1, cols // 512), stages=3)
     if pattern is Pattern.SWEEP:  # 2% less than with 2048 columns
         cols = min(whole, 8192)
-        return Tiles(1, cols, _MAX_GPU_GRID, max(1, cols // 512), min(3, 1 + chip.buffer // (cols * streamed)))
+        stages = min(3, 1 + chip.buffer // (cols * streamed))
+        return Tiles(1, cols, _MAX_GPU_GRID, warps=max(1, cols // 512), stages=stages)
 
     cols = whole if whole <= _MAX_GPU_ROW else 4096
     if pattern is Pattern.HEADS:
         elements = max(cols, 4096 if live <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
-        return Tiles(elements // cols, cols, _MAX_GPU_GRID, min(max(2, elements // 1024), 16))
+        return Tiles(elements // cols, cols, _MAX_GPU_GRID, warps=min(max(2, elements // 1024), 16))
     if pattern in (Pattern.NORMED_HEADS, Pattern.HEAD_SUMS):
         # Forward 1.10, or 1.42 with a program for each token. Backward 1.2, or 2.0 with 2 warps or two tiles for q.
         programs = (3 if pattern is Pattern.HEAD_SUMS else 8) * chip.cores
-        return Tiles(max(1, 4096 // cols), cols, programs, 4, min(3, 1 + chip.buffer // (4096 * streamed)))
+        return Tiles(max(1, 4096 // cols), cols, programs, warps=4, stages=min(3, 1 + chip.buffer // (4096 * streamed)))
     if pattern is Pattern.ROWS:
         # 32 or more live elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
         # warps and 1.76 with 16.
         rows = max(1, 2048 // cols)
-        return Tiles(rows, cols, _MAX_GPU_GRID, _floor_pow2(rows * min(width, cols) // 1024), keep=False)
+        return Tiles(rows, cols, _MAX_GPU_GRID, warps=_floor_pow2(rows * min(width, cols) // 1024), keep=False)
     # Each multiprocessor works on 8192 elements, 32 for a thread, with the next two tiles on their way: 1.08 at
     # width 4096, and 1.12 at best without the pipeline. Rows of 512 to 2048 do better in small programs (1.16
     # against 1.30), and a padded row needs one more tile in flight (1.08 against 1.24 at width 5120). A row of 16384
@@ -109,7 +110,7 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     return Tiles(elements // cols, cols, resident * chip.cores, warps, stages, keep=elements <= 8192)
 
 
-def plan_tiles(chip: Chip, pattern: Pattern, width: int, streamed: int, live: int) -> Tiles:
+def plan_tiles(chip: Chip, pattern: Pattern, width: int, *, streamed: int, live: int) -> Tiles:
     """Tiles for rows of `width` elements.
 
     `streamed` is the bytes that the kernel loads and stores for each element, and `live` the number of fp32 values

@@ -1,6 +1,6 @@
 """How each release of Triton calls the C function that launches a kernel on an NVIDIA GPU.
 
-The convention is private to Triton, so a release is listed only once tests/ops/test_short_cut.py passes on it.
+The convention is private to Triton, so a release is listed only once tests/runtime/test_short_cut.py passes on it.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .language import triton
+from .private import cuda_device_getter, cuda_stream_getter
 
 #: Whether the C function takes the kernel's arguments as one sequence. 3.6 builds a function for each kernel, which
 #: takes them one by one. Later releases have one function for all kernels, and tell it the kernel's signature.
@@ -22,6 +23,8 @@ class ShortCut:
     settings: tuple[object, ...]  # what `launch` takes between the stream and the kernel's arguments
     packs_arguments: bool
     device_index: int
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
     # Profilers and sanitizers may switch themselves on at any time, and then have to see every launch.
     runtime_knobs: Any
     enter_hooks: Any
@@ -59,6 +62,8 @@ def find_short_cut(kernel: Any, device_index: int) -> ShortCut | None:
         settings=settings,
         packs_arguments=packs_arguments,
         device_index=device_index,
+        current_device=cuda_device_getter(),
+        current_stream=cuda_stream_getter(),
         runtime_knobs=knobs,
         enter_hooks=knobs.launch_enter_hook,
         exit_hooks=knobs.launch_exit_hook,

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_shape
-from ..ops._chunks import MAX_BYTES
-from ._inputs import uncounted_head, working_bytes
-from .cross_entropy import Recipe, head_loss, logits_loss
+from ..ops._shared.outputs import at_least_fp32
+from .cross_entropy import CrossEntropyOptions, FusedOptions, Loss, Targets, head_loss, logits_loss
 
 
 def LigerForCausalLMLoss(
@@ -23,7 +21,7 @@ def LigerForCausalLMLoss(
     lm_head_weight: Tensor | None = None,
     lm_head_bias: Tensor | None = None,
     **kwargs: Any,
-) -> Any:
+) -> Loss:
     """The loss from `hidden_states` and the head's parameters if they are given, and else from `logits`.
 
     Each position predicts the next label, or its own one in `shift_labels`. The sum is divided by
@@ -48,25 +46,19 @@ def LigerForCausalLMLoss(
     if target.shape[0] != flat.shape[0]:
         raise ValueError(f"shift_labels must have shape {tuple(source.shape[:-1])}, not {tuple(shift_labels.shape)}")
 
-    options: dict[str, Any] = {"softcap": kwargs.get("final_logit_softcapping")}
-    options.update({name: kwargs[name] for name in Recipe._fields if kwargs.get(name) is not None})
-    if num_items_in_batch is not None:
-        if options.setdefault("reduction", "sum") != "sum":
-            raise ValueError(f"reduction must be 'sum' with num_items_in_batch, not {options['reduction']!r}")
+    given: dict[str, Any] = {"ignore_index": ignore_index, "softcap": kwargs.get("final_logit_softcapping")}
+    given.update({name: kwargs[name] for name in CrossEntropyOptions._fields if kwargs.get(name) is not None})
+    if num_items_in_batch is not None and given.setdefault("reduction", "sum") != "sum":
+        raise ValueError(f"reduction must be 'sum' with num_items_in_batch, not {given['reduction']!r}")
     if isinstance(num_items_in_batch, Tensor):
         if num_items_in_batch.numel() != 1:
             raise ValueError(f"num_items_in_batch must be one number, not shape {tuple(num_items_in_batch.shape)}")
         num_items_in_batch = num_items_in_batch.to(source.device).reshape(())
-    recipe, class_weight = Recipe(**options), kwargs.get("ce_weight")
+    options = CrossEntropyOptions(**given)
+    targets = Targets(target, class_weight=kwargs.get("ce_weight"), divisor=num_items_in_batch)
 
-    if lm_head_weight is not None:
-        accum_dtype, max_bytes = kwargs.get("accum_dtype"), kwargs.get("max_bytes", MAX_BYTES)
-        bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
-        head, count = uncounted_head(
-            flat, lm_head_weight, target, bias, class_weight, ignore_index,
-            kwargs.get("skip_ignored", True), accum_dtype, max_bytes,
-        )  # fmt: skip
-        max_bytes = working_bytes(head, max_bytes, kwargs.get("chunk_mem_const"))
-        return head_loss(recipe, head, count, target.shape, accum_dtype, max_bytes, num_items_in_batch)
-    dtype = torch.promote_types(flat.dtype, torch.float32)
-    return logits_loss(recipe, flat, target, class_weight, ignore_index, dtype, num_items_in_batch)
+    if lm_head_weight is None:
+        return logits_loss(flat, targets, options, at_least_fp32(flat.dtype))
+    fused = FusedOptions(**{name: kwargs[name] for name in FusedOptions._fields if name in kwargs})
+    bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
+    return head_loss(flat, lm_head_weight, bias, targets, options, fused)

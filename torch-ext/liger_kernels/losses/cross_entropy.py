@@ -1,16 +1,20 @@
 """Cross entropy, from logits or fused with the head. Each token's loss is a weighted sum of its statistics."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .._runtime import check_choice, check_floats, check_number
-from ..ops._chunks import MAX_BYTES
-from ..ops.linear_stats import Head, linear_stats, linear_total, weighted
-from ..ops.token_stats import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, Options, token_stats, zeros
-from ._inputs import Count, check_class_weight, checked_labels, uncounted_head, working_bytes
+from ..ops._shared.outputs import at_least_fp32
+from ..ops.lm_head.chunks import MAX_BYTES
+from ..ops.lm_head.op import linear_stats, linear_total, weighted
+from ..ops.lm_head.reference import Head
+from ..ops.token_stats.op import token_stats
+from ..ops.token_stats.reference import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, StatsOptions, zero_stats
+from .arguments import check_class_weight, checked_linear, checked_memory
+from .labels import checked_labels, pending_labels
 
 
 @dataclass
@@ -23,9 +27,14 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
-class Recipe(NamedTuple):
+#: A tensor, or a `CrossEntropyOutput` if an option asks for more. A union would make every caller check which.
+Loss: TypeAlias = Any
+
+
+class CrossEntropyOptions(NamedTuple):
     """Which cross entropy, and what to report with it."""
 
+    ignore_index: int = -100
     lse_square_scale: float = 0.0
     label_smoothing: float = 0.0
     reduction: str = "mean"
@@ -34,101 +43,130 @@ class Recipe(NamedTuple):
     return_token_accuracy: bool = False
     return_predicted_tokens: bool = False
     use_token_scaling: bool = False
-    logit_scale: float = 1.0  # applied before the soft cap
+    logit_scale: float = 1.0  #: applied before the soft cap
 
-    def checked(self) -> Options:
+    def check(self) -> None:
         check_number("lse_square_scale", self.lse_square_scale, 0)
         check_number("label_smoothing", self.label_smoothing, 0, 1)
         check_number("logit_scale", self.logit_scale)
         check_choice(("mean", "sum", "none"), reduction=self.reduction)
         if self.softcap is not None:
             check_number("softcap", self.softcap, 0, closed=False)
+
+    def stats(self) -> StatsOptions:
         argmax = bool(self.return_token_accuracy or self.return_predicted_tokens)
-        return self.logit_scale, self.softcap or 0.0, False, self.label_smoothing > 0, argmax
+        return StatsOptions(self.logit_scale, self.softcap or 0.0, total=self.label_smoothing > 0, argmax=argmax)
+
+
+class FusedOptions(NamedTuple):
+    """How the fused loss spends memory and time. `liger_fused_linear_cross_entropy` describes each."""
+
+    max_bytes: int = MAX_BYTES
+    accum_dtype: torch.dtype | None = None
+    chunk_mem_const: int | None = None
+    skip_ignored: bool = True
+
+
+class Targets(NamedTuple):
+    labels: Tensor  #: as the caller gave them
+    class_weight: Tensor | None = None
+    #: Divides the loss. That is done before its gradients are computed, which saves a pass over them.
+    divisor: Tensor | int | None = None
 
 
 def _coefficients(
-    recipe: Recipe, labels: Tensor, class_weight: Tensor | None, vocabulary: int, like: Tensor, divisor: Any
+    options: CrossEntropyOptions, targets: Targets, labels: Tensor, vocabulary: int, like: Tensor
 ) -> Tensor:
-    dtype = torch.promote_types(like.dtype, torch.float32)
+    """What the loss multiplies each statistic of each token by."""
+    dtype, class_weight = at_least_fp32(like.dtype), targets.class_weight
     live = (labels >= 0).to(dtype)
     weights = live if class_weight is None else live * class_weight[labels.clamp(min=0)].to(dtype)
-    share: Any = 1
-    if recipe.reduction == "mean":  # with nothing to average the loss is 0, as Liger's is
+    share: Tensor | int = 1
+    if options.reduction == "mean":  # with nothing to average the loss is 0, as Liger's is
         share = 1 / torch.where((total := weights.sum()) == 0, 1, total)
-    coefficients = zeros(labels).to(dtype)
-    coefficients[:, LOG_PROB] = weights * ((recipe.label_smoothing - 1) * share)
-    if recipe.label_smoothing:
-        spread = live * (recipe.label_smoothing / vocabulary * share)
+    coefficients = zero_stats(labels).to(dtype)
+    coefficients[:, LOG_PROB] = weights * ((options.label_smoothing - 1) * share)
+    if options.label_smoothing:
+        spread = live * (options.label_smoothing / vocabulary * share)
         coefficients[:, TOTAL] = -spread
         coefficients[:, LSE] = spread * (vocabulary if class_weight is None else class_weight.sum(dtype=dtype))
-    if recipe.lse_square_scale:  # class weights leave the z-loss alone
-        count = live.sum().clamp(min=1) if recipe.reduction == "mean" else 1
-        coefficients[:, LSE_SQUARED] = live * (recipe.lse_square_scale / count)
-    return coefficients if divisor is None else coefficients / (divisor + (divisor == 0))
+    if options.lse_square_scale:  # class weights leave the z-loss alone
+        count = live.sum().clamp(min=1) if options.reduction == "mean" else 1
+        coefficients[:, LSE_SQUARED] = live * (options.lse_square_scale / count)
+    return coefficients if targets.divisor is None else coefficients / (targets.divisor + (targets.divisor == 0))
 
 
-def _report(
-    recipe: Recipe, loss: Tensor, stats: Tensor, coefficients: Tensor, labels: Tensor, shape: Any, dtype: torch.dtype
-) -> Any:
+class _Tokens(NamedTuple):
+    labels: Tensor
+    stats: Tensor
+    coefficients: Tensor
+    shape: torch.Size
+
+
+def _with_metrics(loss: Tensor, tokens: _Tokens, options: CrossEntropyOptions, z_loss_dtype: torch.dtype) -> Loss:
     def reduced(values: Tensor) -> Tensor:
-        return values.view(shape) if recipe.reduction == "none" else values.sum()
+        return values.view(tokens.shape) if options.reduction == "none" else values.sum()
 
-    if recipe.reduction == "none":
-        loss = loss.view(shape)
-    if not (recipe.return_z_loss or recipe.return_token_accuracy or recipe.return_predicted_tokens):
+    if options.reduction == "none":
+        loss = loss.view(tokens.shape)
+    if not (options.return_z_loss or options.return_token_accuracy or options.return_predicted_tokens):
         return loss
-    stats, live = stats.detach(), labels >= 0
+    stats, live = tokens.stats.detach(), tokens.labels >= 0
     z_loss = accuracy = predicted = None
-    if recipe.return_z_loss:
-        z_loss = reduced(weighted(stats, coefficients, recipe.use_token_scaling)[:, LSE_SQUARED].contiguous()).to(dtype)
-    if recipe.return_token_accuracy:
-        accuracy = reduced((stats[:, ARGMAX] == labels).float())
-        if recipe.reduction != "none":
+    if options.return_z_loss:
+        terms = weighted(stats, tokens.coefficients, by_prob=options.use_token_scaling)
+        z_loss = reduced(terms[:, LSE_SQUARED].contiguous()).to(z_loss_dtype)
+    if options.return_token_accuracy:
+        accuracy = reduced((stats[:, ARGMAX] == tokens.labels).float())
+        if options.reduction != "none":
             accuracy = accuracy / live.sum().clamp(min=1)
-    if recipe.return_predicted_tokens:
-        predicted = stats[:, ARGMAX].long().where(live, -1).view(shape)
+    if options.return_predicted_tokens:
+        predicted = stats[:, ARGMAX].long().where(live, -1).view(tokens.shape)
     return CrossEntropyOutput(loss, z_loss, accuracy, predicted)
 
 
-def logits_loss(
-    recipe: Recipe,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    dtype: torch.dtype | None,
-    divisor: Any = None,
-) -> Any:
-    """Cross entropy of (tokens, vocabulary) logits over `divisor`, in `dtype` or else in theirs."""
-    options = recipe.checked()
+def logits_loss(input: Tensor, targets: Targets, options: CrossEntropyOptions, dtype: torch.dtype | None) -> Loss:
+    """Cross entropy of (tokens, vocabulary) logits, in `dtype` or else in theirs."""
+    options.check()
     check_floats(input=input)
     if input.dim() != 2:
         raise ValueError(f"input must have shape (tokens, vocabulary), not {tuple(input.shape)}")
-    check_class_weight("weight", weight, input, input.shape[1])
-    labels, _ = checked_labels(target, input, input.shape[1], ignore_index, False)
-    stats = token_stats(input, labels, weight if recipe.label_smoothing else None, options)
-    coefficients = _coefficients(recipe, labels, weight, input.shape[1], input, divisor)
-    terms, dtype = weighted(stats, coefficients, recipe.use_token_scaling), dtype or input.dtype
-    loss = terms.sum(1) if recipe.reduction == "none" else terms.sum()
-    return _report(recipe, loss.to(dtype), stats, coefficients, labels, target.shape, dtype)
+    vocabulary, dtype = input.shape[1], dtype or input.dtype
+    check_class_weight("weight", targets.class_weight, input, vocabulary)
+    labels = checked_labels(targets.labels, input, vocabulary=vocabulary, ignore_index=options.ignore_index).labels
+    stats = token_stats(input, labels, options.stats(), targets.class_weight if options.label_smoothing else None)
+    coefficients = _coefficients(options, targets, labels, vocabulary, input)
+    terms = weighted(stats, coefficients, by_prob=options.use_token_scaling)
+    loss = terms.sum(1) if options.reduction == "none" else terms.sum()
+    return _with_metrics(loss.to(dtype), _Tokens(labels, stats, coefficients, targets.labels.shape), options, dtype)
 
 
 def head_loss(
-    recipe: Recipe, head: Head, count: Count, shape: Any, accum_dtype: torch.dtype | None, max_bytes: int,
-    divisor: Any = None,
-) -> Any:  # fmt: skip
-    """The fused loss over `divisor`. Dividing here, before the gradients are formed, saves a pass over them."""
-    options = recipe.checked()
-    coefficients = _coefficients(recipe, head.labels, head.class_weight, head.weight.shape[0], head.hidden, divisor)
-    class_weight = head.class_weight if recipe.label_smoothing else None
-    head = Head(head.hidden, head.weight, head.bias, head.labels, count(), class_weight)  # torch 2.7 traces no _replace
-    if recipe.reduction == "none":
-        stats = linear_stats(head, accum_dtype, max_bytes, options)
-        loss = weighted(stats, coefficients, recipe.use_token_scaling).sum(1)
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Targets,
+    options: CrossEntropyOptions,
+    fused: FusedOptions,
+) -> Loss:
+    """Cross entropy of `F.linear(input, weight, bias)`, in fp32."""
+    linear = checked_linear(input, weight, bias)
+    vocabulary, by_prob = weight.shape[0], bool(options.use_token_scaling)
+    check_class_weight("ce_weight", targets.class_weight, input, vocabulary)
+    memory = checked_memory(linear, fused.max_bytes, fused.accum_dtype, fused.chunk_mem_const)
+    options.check()
+    labels, wait = pending_labels(
+        targets.labels, input, vocabulary=vocabulary, ignore_index=options.ignore_index, skip_ignored=fused.skip_ignored
+    )
+    # The device idles from the wait until the first matmul, so all that can be is queued before it.
+    coefficients = _coefficients(options, targets, labels, vocabulary, linear.hidden)
+    head = Head(linear, labels, kept=wait(), class_weight=targets.class_weight if options.label_smoothing else None)
+    if options.reduction == "none":
+        stats = linear_stats(head, options.stats(), memory)
+        loss = weighted(stats, coefficients, by_prob=by_prob).sum(1)
     else:
-        loss, stats = linear_total(head, coefficients, bool(recipe.use_token_scaling), accum_dtype, max_bytes, options)
-    return _report(recipe, loss, stats, coefficients, head.labels, shape, head.hidden.dtype)
+        loss, stats = linear_total(head, coefficients, options.stats(), memory, by_prob=by_prob)
+    return _with_metrics(loss, _Tokens(labels, stats, coefficients, targets.labels.shape), options, linear.hidden.dtype)
 
 
 def liger_cross_entropy(
@@ -147,7 +185,7 @@ def liger_cross_entropy(
     return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
-) -> Any:
+) -> Loss:
     """`F.cross_entropy` of (tokens, vocabulary) logits and class indices; a `CrossEntropyOutput` if more is asked for.
 
     `softcap` applies `softcap * tanh(input / softcap)` first, and `lse_square_scale` weighs a z-loss, the square of
@@ -157,16 +195,17 @@ def liger_cross_entropy(
     check_choice((None, torch.float32), loss_dtype=loss_dtype)
     if size_average is not None or reduce is not None:  # torch's old spelling of the reduction
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    recipe = Recipe(
-        lse_square_scale,
-        label_smoothing,
-        reduction,
-        softcap,
-        return_z_loss,
-        return_token_accuracy,
-        return_predicted_tokens,
+    options = CrossEntropyOptions(
+        ignore_index=ignore_index,
+        lse_square_scale=lse_square_scale,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
+        softcap=softcap,
+        return_z_loss=return_z_loss,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
     )
-    return logits_loss(recipe, input, target, weight, ignore_index, loss_dtype)
+    return logits_loss(input, Targets(target, class_weight=weight), options, loss_dtype)
 
 
 def liger_fused_linear_cross_entropy(
@@ -189,7 +228,7 @@ def liger_fused_linear_cross_entropy(
     *,
     max_bytes: int = MAX_BYTES,
     skip_ignored: bool = True,
-) -> Any:
+) -> Loss:
     """`liger_cross_entropy` of `F.linear(input, weight, bias)` in fp32, without ever holding all the logits.
 
     `max_bytes` bounds the working memory. `chunk_mem_const` is Liger's way to say so: that many times input's size.
@@ -197,11 +236,18 @@ def liger_fused_linear_cross_entropy(
     `skip_ignored` saves the work of ignored tokens, for which the host waits for the device once; under
     torch.compile and in a CUDA graph it never does. `use_token_scaling` weighs a token by its label's probability.
     """
-    head, count = uncounted_head(
-        input, weight, target, bias, ce_weight, ignore_index, skip_ignored, accum_dtype, max_bytes
+    options = CrossEntropyOptions(
+        ignore_index=ignore_index,
+        lse_square_scale=lse_square_scale,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
+        softcap=softcap,
+        return_z_loss=return_z_loss,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
+        use_token_scaling=use_token_scaling,
     )
-    recipe = Recipe(
-        lse_square_scale, label_smoothing, reduction, softcap,
-        return_z_loss, return_token_accuracy, return_predicted_tokens, use_token_scaling,
-    )  # fmt: skip
-    return head_loss(recipe, head, count, target.shape, accum_dtype, working_bytes(head, max_bytes, chunk_mem_const))
+    fused = FusedOptions(
+        max_bytes=max_bytes, accum_dtype=accum_dtype, chunk_mem_const=chunk_mem_const, skip_ignored=skip_ignored
+    )
+    return head_loss(input, weight, bias, Targets(target, class_weight=ce_weight), options, fused)

@@ -1,7 +1,7 @@
 """GRPO and its variants, fused with the head or from logits. Tokens whose mask is 0 are not computed."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,17 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_choice, check_floats, check_number
-from ..ops._tiles import Maybe
-from ..ops.linear_objective import MAX_BYTES, linear_objective
-from ..ops.token_stats import LOG_PROB, Options, token_stats
-from ._inputs import checked_labels, renamed
-from ._sequences import constant, reference_log_probs, sequence_head
+from ..ops.lm_head.objective import MAX_BYTES, Groups, LossAndMetrics, linear_objective
+from ..ops.token_stats.op import token_stats
+from ..ops.token_stats.reference import LOG_PROB, StatsOptions
+from .arguments import renamed
+from .labels import checked_labels
+from .sequences import Model, Targets, constant, reference_log_probs, reference_model, sequence_head
 
 _CLIPPED, _SOFT = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo"), ("cispo", "sapo", "vespo")
 _MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused
 
 
-class Recipe(NamedTuple):
+class GrpoOptions(NamedTuple):
     """Which GRPO."""
 
     loss_type: str
@@ -37,7 +38,7 @@ class Recipe(NamedTuple):
     vespo_k_neg: float = 3.0
     vespo_lambda_neg: float = 2.0
 
-    def check(self, fused: bool = False) -> None:
+    def check(self, *, fused: bool = False) -> None:
         check_choice(_CLIPPED + _SOFT, loss_type=self.loss_type)
         levels = ("token",) if self.loss_type in _SOFT else ("token", "sequence")
         check_choice(levels, importance_sampling_level=self.importance_sampling_level)
@@ -57,33 +58,59 @@ def _either(positive: Tensor, first: float, second: float, like: Tensor) -> Tens
     return torch.full_like(like, first).where(positive, second)
 
 
+class Rollout(NamedTuple):
+    """What is known of the sampled completions."""
+
+    ids: Tensor
+    mask: Tensor | None
+    advantages: Tensor
+    old_log_probs: Tensor | None
+    ref_log_probs: Tensor | None
+    vllm_is_ratio: Tensor | None
+    phi_seq: Tensor | None = None  #: VESPO's weight for each sequence
+
+
+class Terms(NamedTuple):
+    """For each token, or reduced."""
+
+    loss: Tensor
+    kl: Tensor | None  #: unless beta is 0
+    clipped: Tensor
+
+
+class _Completions(NamedTuple):
+    ids: Tensor  #: with the masked ones marked
+    mask: Tensor  #: as numbers
+
+
 class _Batch:
     """The loss's constants, checked. What belongs to a whole sequence is a column."""
 
-    def __init__(
-        self, recipe: Recipe, like: Tensor, mask: Tensor, advantages: Tensor, old: Maybe, ref: Maybe,
-        vllm_is_ratio: Maybe, phi_seq: Maybe = None,
-    ) -> None:  # fmt: skip
-        (batch, length), self.recipe, self.mask, self.live = mask.shape, recipe, mask, mask != 0
+    def __init__(self, options: GrpoOptions, rollout: Rollout, *, like: Tensor) -> None:
+        """The rollout's mask and log-probabilities have been checked."""
+        mask, old, ref = rollout.mask, rollout.old_log_probs, rollout.ref_log_probs
+        assert mask is not None
+        batch, length = mask.shape
+        self.options, self.mask, self.live = options, mask, mask != 0
         self.lengths, self.count = mask.sum(1, keepdim=True).clamp(min=1), mask.sum().clamp(min=1)
-        self.advantages = constant("advantages", advantages, like, (batch,))[:, None]
+        self.advantages = constant("advantages", rollout.advantages, like, (batch,))[:, None]
         self.old, self.ref = (None if t is None else t.where(self.live, 0) for t in (old, ref))
         self.correction = self.phi = None
-        if vllm_is_ratio is not None:
-            ratio = constant("vllm_is_ratio", vllm_is_ratio, like, (batch,), (batch, 1), (batch, length))
+        if rollout.vllm_is_ratio is not None:
+            ratio = constant("vllm_is_ratio", rollout.vllm_is_ratio, like, (batch,), (batch, 1), (batch, length))
             self.correction = ratio[:, None] if ratio.dim() == 1 else ratio
-        if phi_seq is not None:
-            self.phi = constant("phi_seq", phi_seq, like, (batch,), (batch, 1)).reshape(batch, 1)
+        if rollout.phi_seq is not None:
+            self.phi = constant("phi_seq", rollout.phi_seq, like, (batch,), (batch, 1)).reshape(batch, 1)
 
-    def shares(self, num_items_in_batch: Any) -> Tensor:
+    def shares(self, num_items_in_batch: Tensor | int | None) -> Tensor:
         """Each token's weight in the loss."""
-        kind, mask, batch = self.recipe.loss_type, self.mask, max(1, self.mask.shape[0])
+        kind, mask, batch = self.options.loss_type, self.mask, max(1, self.mask.shape[0])
         if kind in ("grpo", "sapo"):
             return mask / (self.lengths * batch)
         if kind == "bnpo":
             return mask / self.count
         if kind == "dr_grpo":
-            return mask / (batch * (self.recipe.max_completion_length or mask.shape[1]))
+            return mask / (batch * (self.options.max_completion_length or mask.shape[1]))
         if kind == "luspo":
             return mask / batch
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -101,153 +128,205 @@ class _Batch:
 
     def _vespo_weights(self, log_ratio: Tensor) -> Tensor:
         """w^k exp(lambda (1 - w)) of each sequence's importance weight w."""
-        r, floor, positive = self.recipe, math.log(1e-8), self.advantages >= 0
+        options, floor, positive = self.options, math.log(1e-8), self.advantages >= 0
         log_w = (log_ratio.detach().clamp(-20, 20) * self.mask).sum(1, keepdim=True)
         if self.correction is not None:
             ratios = self.correction if self.correction.shape[1] == 1 else self.correction.where(self.live, 1)
             log_w = log_w + ratios.log().clamp(floor, 20).sum(1, keepdim=True)
         log_w = log_w.clamp(floor, 20)
-        rate = _either(positive, r.vespo_lambda_pos, r.vespo_lambda_neg, log_w).clamp(min=1e-4)
-        return (_either(positive, r.vespo_k_pos, r.vespo_k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
+        rate = _either(positive, options.vespo_lambda_pos, options.vespo_lambda_neg, log_w).clamp(min=1e-4)
+        return (_either(positive, options.vespo_k_pos, options.vespo_k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
 
-    def terms(self, log_probs: Tensor) -> tuple[Tensor, Maybe, Tensor]:
-        """Each token's loss, its KL if beta is not 0, and whether it is clipped. The mask is yet to be applied."""
-        r, advantages = self.recipe, self.advantages
+    def terms(self, log_probs: Tensor) -> Terms:
+        """For each token. The mask is yet to be applied."""
+        options, advantages = self.options, self.advantages
         log_ratio = log_probs - (log_probs.detach() if self.old is None else self.old)
-        if r.importance_sampling_level == "sequence":
+        if options.importance_sampling_level == "sequence":
             log_ratio = (log_ratio * self.mask).sum(1, keepdim=True) / self.lengths
         ratio, clipped = log_ratio.exp(), torch.zeros_like(self.live)
-        if r.loss_type == "cispo":
-            loss = -advantages * ratio.detach().clamp(max=r.epsilon_high) * log_probs
-            clipped = (ratio > r.epsilon_high) & (advantages > 0)
-        elif r.loss_type == "sapo":
-            temperature = _either(advantages > 0, r.sapo_temperature_pos, r.sapo_temperature_neg, advantages)
+        if options.loss_type == "cispo":
+            loss = -advantages * ratio.detach().clamp(max=options.epsilon_high) * log_probs
+            clipped = (ratio > options.epsilon_high) & (advantages > 0)
+        elif options.loss_type == "sapo":
+            temperature = _either(
+                advantages > 0, options.sapo_temperature_pos, options.sapo_temperature_neg, advantages
+            )
             loss = -4 * advantages / temperature * torch.sigmoid(temperature * (ratio - 1))
-        elif r.loss_type == "vespo":
+        elif options.loss_type == "vespo":
             loss = -advantages * (self._vespo_weights(log_ratio) if self.phi is None else self.phi) * log_probs
         else:
-            low, high, capped = 1 - r.epsilon_low, 1 + r.epsilon_high, ratio.clamp(max=r.delta) if r.delta else ratio
+            low, high, capped = (
+                1 - options.epsilon_low,
+                1 + options.epsilon_high,
+                ratio.clamp(max=options.delta) if options.delta else ratio,
+            )
             loss = -torch.minimum(advantages * capped, advantages * ratio.clamp(low, high))
             clipped = (ratio < low) & (advantages < 0) | (ratio > high) & (advantages > 0)
-        if self.correction is not None and r.loss_type != "vespo":
+        if self.correction is not None and options.loss_type != "vespo":
             loss = loss * self.correction.where(self.live, 0)
-        if not r.beta:
-            return loss, None, clipped
+        if not options.beta:
+            return Terms(loss, None, clipped)
         gap = (log_probs.detach() if self.ref is None else self.ref) - log_probs
         series = gap.square() * (1 / 2 + gap * (1 / 6 + gap / 24))  # training starts near 0, where the other cancels
         kl = series.where(gap.abs() < 0.01, gap.expm1() - gap)
-        if r.use_bias_correction_kl:
+        if options.use_bias_correction_kl:
             kl = kl * ratio
-        return loss + r.beta * kl, kl.detach(), clipped
+        return Terms(loss + options.beta * kl, kl.detach(), clipped)
 
-    def reduced(self, log_probs: Tensor, shares: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _mean(self, values: Tensor) -> Tensor:
+        return (values * self.mask).sum() / self.count
+
+    def reduced(self, log_probs: Tensor, shares: Tensor) -> Terms:
         loss, kl, clipped = self.terms(log_probs.view(self.mask.shape))
-        return (loss * shares).sum(), tuple((t * self.mask).sum() / self.count for t in (kl, clipped) if t is not None)
+        return Terms((loss * shares).sum(), None if kl is None else self._mean(kl), self._mean(clipped))
 
 
-def _scaled(temperature: float) -> Options:
+def _scaled(temperature: float) -> StatsOptions:
     check_number("temperature", temperature, 0, closed=False)
-    return 1 / temperature, 0.0, False, False, False
+    return StatsOptions(scale=1 / temperature)
 
 
-def _masked(
-    name: str, like: Any, ids_name: str, ids: Any, mask_name: str, mask: Maybe, extra: int
-) -> tuple[Tensor, Tensor]:
-    """The ids with the masked ones marked, and the mask as numbers. `like` has `extra` more positions than they."""
-    check_floats(**{name: like})
-    if like.dim() != 3 or like.shape[1] < extra:
-        raise ValueError(f"{name} must have three axes, batch and tokens first, not shape {tuple(like.shape)}")
-    shape = like.shape[0], like.shape[1] - extra
-    numbers = constant(ids_name, ids, like, shape)
+def _completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positions: int) -> _Completions:
+    """`like` has that many more positions than the ids. Callers put their own names into the errors."""
+    check_floats(like=like)
+    if like.dim() != 3 or like.shape[1] < spare_positions:
+        raise ValueError(f"like must have three axes, batch and tokens first, not shape {tuple(like.shape)}")
+    shape = like.shape[0], like.shape[1] - spare_positions
+    numbers = constant("ids", ids, like, shape)
     if ids.is_floating_point() or ids.dtype == torch.bool:
-        raise TypeError(f"{ids_name} must be a tensor of integers, not {ids.dtype}")
-    mask = torch.ones_like(numbers) if mask is None else constant(mask_name, mask, like, shape)
-    return ids.long().masked_fill(mask == 0, _MASKED), mask
+        raise TypeError(f"ids must be a tensor of integers, not {ids.dtype}")
+    mask = torch.ones_like(numbers) if mask is None else constant("mask", mask, like, shape)
+    return _Completions(ids.long().masked_fill(mask == 0, _MASKED), mask)
 
 
 def liger_fused_linear_grpo(
-    _input: Tensor, weight: Tensor, selected_token_ids: Tensor, attention_mask: Tensor, advantages: Tensor,
-    bias: Maybe = None, ref_per_token_logps: Maybe = None, old_per_token_logps: Maybe = None, ref_input: Maybe = None,
-    ref_weight: Maybe = None, ref_bias: Maybe = None, beta: float = 0.04, epsilon_low: float = 0.2,
-    epsilon_high: float = 0.2, loss_type: str = "dapo", max_completion_length: int | None = None,
-    importance_sampling_level: str = "token", sapo_temperature_pos: float = 1.0, sapo_temperature_neg: float = 1.05,
-    temperature: float = 1.0, compiled: bool = True, use_ref_model: bool = True, chunk_size: int = 1,
-    vllm_is_ratio: Maybe = None, delta: float | None = None, use_bias_correction_kl: bool = False,
-    vespo_k_pos: float = 2.0, vespo_lambda_pos: float = 3.0, vespo_k_neg: float = 3.0, vespo_lambda_neg: float = 2.0,
-    num_items_in_batch: Tensor | int | None = None, *, max_bytes: int = MAX_BYTES,
-) -> tuple[Tensor, tuple[Tensor, ...]]:  # fmt: skip
+    _input: Tensor,
+    weight: Tensor,
+    selected_token_ids: Tensor,
+    attention_mask: Tensor,
+    advantages: Tensor,
+    bias: Tensor | None = None,
+    ref_per_token_logps: Tensor | None = None,
+    old_per_token_logps: Tensor | None = None,
+    ref_input: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    beta: float = 0.04,
+    epsilon_low: float = 0.2,
+    epsilon_high: float = 0.2,
+    loss_type: str = "dapo",
+    max_completion_length: int | None = None,
+    importance_sampling_level: str = "token",
+    sapo_temperature_pos: float = 1.0,
+    sapo_temperature_neg: float = 1.05,
+    temperature: float = 1.0,
+    compiled: bool = True,
+    use_ref_model: bool = True,
+    chunk_size: int = 1,
+    vllm_is_ratio: Tensor | None = None,
+    delta: float | None = None,
+    use_bias_correction_kl: bool = False,
+    vespo_k_pos: float = 2.0,
+    vespo_lambda_pos: float = 3.0,
+    vespo_k_neg: float = 3.0,
+    vespo_lambda_neg: float = 2.0,
+    num_items_in_batch: Tensor | int | None = None,
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> LossAndMetrics:
     """The loss from (batch, tokens, width) hidden states; as metrics, the KL unless beta is 0, and the share clipped.
 
     The reference is `ref_per_token_logps`, or else `ref_input` and its head. `num_items_in_batch` counts the tokens of
     all ranks. `max_bytes` bounds the working memory, and takes the place of the hints `compiled` and `chunk_size`.
     """
-    recipe = Recipe(
-        loss_type, importance_sampling_level, beta, epsilon_low, epsilon_high, delta, max_completion_length,
-        use_bias_correction_kl, sapo_temperature_pos, sapo_temperature_neg,
-        vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg,
-    )  # fmt: skip
-    recipe.check(fused=True)
-    ids, mask = _masked("_input", _input, "selected_token_ids", selected_token_ids, "attention_mask", attention_mask, 0)
-    head = sequence_head(
-        (_input, weight, bias), ids, _MASKED, max_bytes, target="selected_token_ids", ignore_index="masked"
+    options = GrpoOptions(
+        loss_type=loss_type,
+        importance_sampling_level=importance_sampling_level,
+        beta=beta,
+        epsilon_low=epsilon_low,
+        epsilon_high=epsilon_high,
+        delta=delta,
+        max_completion_length=max_completion_length,
+        use_bias_correction_kl=use_bias_correction_kl,
+        sapo_temperature_pos=sapo_temperature_pos,
+        sapo_temperature_neg=sapo_temperature_neg,
+        vespo_k_pos=vespo_k_pos,
+        vespo_lambda_pos=vespo_lambda_pos,
+        vespo_k_neg=vespo_k_neg,
+        vespo_lambda_neg=vespo_lambda_neg,
     )
-    options, shape, old, ref = _scaled(temperature), tuple(ids.shape), old_per_token_logps, None
-    if old is not None:
-        old = constant("old_per_token_logps", old, _input, shape)
+    options.check(fused=True)
+    names = {"like": "_input", "ids": "selected_token_ids", "mask": "attention_mask"}
+    ids, mask = renamed(names, _completions, _input, selected_token_ids, attention_mask, spare_positions=0)
+    targets, scaled, shape = Targets(ids, ignore_index=_MASKED), _scaled(temperature), tuple(ids.shape)
+    head = sequence_head(
+        Model(_input, weight, bias), targets, max_bytes, target="selected_token_ids", ignore_index="masked"
+    )
+    old = None if old_per_token_logps is None else constant("old_per_token_logps", old_per_token_logps, _input, shape)
+    ref = None
     if use_ref_model and beta and ref_per_token_logps is None and ref_input is not None:
-        ref = reference_log_probs((ref_input, ref_weight, ref_bias), ids, _MASKED, max_bytes, options)
+        ref = reference_log_probs(reference_model(ref_input, ref_weight, ref_bias), targets, scaled, max_bytes)
     elif use_ref_model and beta:
         ref = constant("ref_per_token_logps", ref_per_token_logps, _input, shape)
-    batch = _Batch(recipe, _input, mask, advantages, old, ref, vllm_is_ratio)
+    batch = _Batch(options, Rollout(ids, mask, advantages, old, ref, vllm_is_ratio), like=_input)
     shares = batch.shares(num_items_in_batch)
     # A sequence's ratio couples its tokens, unless it is known to be 1 and multiplies no KL.
     by_sequence = importance_sampling_level == "sequence" or loss_type == "vespo"
     coupled = by_sequence and (old is not None or (use_bias_correction_kl and ref is not None))
-    groups = (1, shape[0], shape[1]) if coupled else None
-    return linear_objective(head, lambda log_probs: batch.reduced(log_probs, shares), groups, max_bytes, options)
+    groups = Groups(members=1, n_groups=ids.shape[0], length=ids.shape[1]) if coupled else None
+
+    def objective(log_probs: Tensor) -> LossAndMetrics:
+        loss, kl, clipped = batch.reduced(log_probs, shares)
+        return loss, (clipped,) if kl is None else (kl, clipped)
+
+    return linear_objective(head, objective, groups, scaled, max_bytes)
 
 
 def _log_probs(logits: Tensor, name: str, ids: Tensor, temperature: float) -> Tensor:
     """The last position gets a masked label, since cutting it off would copy the logits and their gradient."""
-    ids, (batch, length, vocabulary) = F.pad(ids, (0, 1), value=_MASKED), logits.shape
-    labels, _ = renamed(
-        {"input": "logits", "target": name, "ignore_index": "masked"},
-        checked_labels,
-        ids,
-        logits,
-        vocabulary,
-        _MASKED,
-        False,
-    )
-    stats = token_stats(logits.flatten(0, 1), labels, None, _scaled(temperature))
+    batch, length, vocabulary = logits.shape
+    names = {"input": "logits", "target": name, "ignore_index": "masked"}
+    padded = F.pad(ids, (0, 1), value=_MASKED)
+    labels = renamed(names, checked_labels, padded, logits, vocabulary=vocabulary, ignore_index=_MASKED).labels
+    stats = token_stats(logits.flatten(0, 1), labels, _scaled(temperature))
     return stats[:, LOG_PROB].view(batch, length)[:, :-1]
 
 
 def fused_selective_log_softmax(
-    logits: Tensor, input_ids: Tensor, temperature: float = 0.9, mask: Maybe = None
+    logits: Tensor, input_ids: Tensor, temperature: float = 0.9, mask: Tensor | None = None
 ) -> Tensor:
     """The log-probabilities of the last n ids from n + 1 positions of logits, without a gradient. Masked ones are 0."""
     check_floats(logits=logits)
-    last, kept = (
-        t[:, max(0, t.shape[1] + 1 - logits.shape[1]) :] if isinstance(t, Tensor) and t.dim() == 2 < logits.dim() else t
-        for t in (input_ids, mask)
-    )
-    ids, _ = _masked("logits", logits, "input_ids", last, "mask", kept, 1)
-    return _log_probs(logits.detach(), "input_ids", ids, temperature).contiguous()
+
+    def predicted_part(values: Tensor) -> Tensor:
+        if not (isinstance(values, Tensor) and values.dim() == 2 < logits.dim()):
+            return values  # `_completions` names what is wrong
+        return values[:, max(0, values.shape[1] + 1 - logits.shape[1]) :]
+
+    ids, mask = predicted_part(input_ids), None if mask is None else predicted_part(mask)
+    completions = renamed({"like": "logits", "ids": "input_ids"}, _completions, logits, ids, mask, spare_positions=1)
+    return _log_probs(logits.detach(), "input_ids", completions.ids, temperature).contiguous()
 
 
-def logits_loss(
-    recipe: Recipe, logits: Tensor, old: Maybe, ref: Maybe, ids: Tensor, advantages: Tensor, mask: Maybe,
-    temperature: float, reduce: bool, vllm_is_ratio: Maybe, num_items_in_batch: Any, phi_seq: Maybe = None,
-) -> tuple[Any, ...]:  # fmt: skip
-    """The loss, the KL or None, and what is clipped: for each token, or reduced."""
-    renamed({"epsilon_low": "eps_low", "epsilon_high": "eps_high"}, recipe.check)
-    ids, mask = _masked("logits", logits, "completion_ids", ids, "completion_mask", mask, 1)
-    old = None if old is None else constant("old_logp", old, logits, tuple(ids.shape))
-    ref = constant("ref_logp", ref, logits, tuple(ids.shape)) if recipe.beta else None
-    batch = _Batch(recipe, logits, mask, advantages, old, ref, vllm_is_ratio, phi_seq)
+def loss_from_logits(
+    logits: Tensor,
+    rollout: Rollout,
+    options: GrpoOptions,
+    *,
+    temperature: float,
+    reduce: bool,
+    num_items_in_batch: Tensor | int | None,
+) -> Terms:
+    renamed({"epsilon_low": "eps_low", "epsilon_high": "eps_high"}, options.check)
+    names = {"like": "logits", "ids": "completion_ids", "mask": "completion_mask"}
+    ids, mask = renamed(names, _completions, logits, rollout.ids, rollout.mask, spare_positions=1)
+    old, shape = rollout.old_log_probs, tuple(ids.shape)
+    old = None if old is None else constant("old_logp", old, logits, shape)
+    ref = constant("ref_logp", rollout.ref_log_probs, logits, shape) if options.beta else None
+    checked = Rollout(ids, mask, rollout.advantages, old, ref, rollout.vllm_is_ratio, rollout.phi_seq)
+    batch = _Batch(options, checked, like=logits)
     log_probs = _log_probs(logits, "completion_ids", ids, temperature)
     if not reduce:
-        return tuple(None if t is None else t * mask for t in batch.terms(log_probs))
-    loss, metrics = batch.reduced(log_probs, batch.shares(num_items_in_batch))
-    return loss, metrics[0] if recipe.beta else None, metrics[-1]
+        loss, kl, clipped = batch.terms(log_probs)
+        return Terms(loss * mask, None if kl is None else kl * mask, clipped * mask)
+    return batch.reduced(log_probs, batch.shares(num_items_in_batch))

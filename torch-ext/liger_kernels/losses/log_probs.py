@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_number
-from ..ops._chunks import MAX_BYTES
-from ..ops.linear_details import Request, linear_details
-from ..ops.linear_stats import linear_stats
-from ..ops.token_stats import ARGMAX, ENTROPY, LOG_PROB, LSE, TOTAL, scaled_and_capped
-from ._inputs import checked_head, checked_ids
+from ..ops.lm_head.chunks import MAX_BYTES
+from ..ops.lm_head.details import Request, linear_details
+from ..ops.lm_head.op import linear_stats
+from ..ops.lm_head.reference import Head
+from ..ops.token_stats.reference import ARGMAX, ENTROPY, LOG_PROB, LSE, TOTAL, StatsOptions, scaled_and_capped
+from .arguments import checked_linear, checked_memory
+from .labels import checked_ids, checked_labels
 
 
 class LogProbs(NamedTuple):
@@ -84,14 +86,23 @@ def linear_log_probs(
     check_number("logit_scale", logit_scale)
     if softcap is not None:
         check_number("softcap", softcap, 0, closed=False)
-    head = checked_head(input, weight, target, bias, None, ignore_index, skip_ignored, accum_dtype, max_bytes)
-    scale, cap = logit_scale / temperature, (softcap or 0.0) / temperature
-    options = (scale, cap, return_entropy, return_mean_logits, return_argmax)
-    labels, vocabulary = head.labels, weight.shape[0]
+    linear = checked_linear(input, weight, bias)
+    memory, vocabulary = checked_memory(linear, max_bytes, accum_dtype), weight.shape[0]
+    labels, kept = checked_labels(
+        target, input, vocabulary=vocabulary, ignore_index=ignore_index, skip_ignored=skip_ignored
+    )
+    head = Head(linear, labels, kept)
+    options = StatsOptions(
+        scale=logit_scale / temperature,
+        softcap=(softcap or 0.0) / temperature,
+        entropy=return_entropy,
+        total=return_mean_logits,
+        argmax=return_argmax,
+    )
     log_sum_sq_probs = score_log_probs = None
 
     if support_ids is None and score_ids is None and not return_log_sum_sq_probs:
-        stats = linear_stats(head, accum_dtype, max_bytes, options)
+        stats = linear_stats(head, options, memory)
         log_probs = stats[:, LOG_PROB]
     else:
         scored = checked_ids("score_ids", score_ids, target, vocabulary, wait=skip_ignored)
@@ -99,10 +110,10 @@ def linear_log_probs(
         if support_ids is not None:
             support = _label_then_rivals(support, labels)
         ids, widths = torch.cat((support, scored), 1), [support.shape[1], scored.shape[1]]
-        request = Request(options, return_log_sum_sq_probs, accum_dtype, max_bytes)
+        request = Request(options, memory, sum_squares=return_log_sum_sq_probs)
         details = linear_details(head, ids.clamp(min=0), request)
         is_read = (ids >= 0) & (labels >= 0)[:, None]
-        chosen = scaled_and_capped(details.chosen_logits.where(is_read, 0), scale, cap)
+        chosen = scaled_and_capped(details.chosen_logits.where(is_read, 0), options)
         support_logits, scored_logits = chosen.split(widths, 1)
         in_support, is_scored = is_read.split(widths, 1)
 

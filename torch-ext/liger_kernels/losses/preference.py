@@ -7,20 +7,20 @@ of the hints `compiled` and `chunk_size`.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
 from .._runtime import check_choice, check_number, may_wait
-from ..ops._tiles import Maybe
-from ..ops.linear_objective import MAX_BYTES, linear_objective
-from ._inputs import checked_labels, renamed
-from ._sequences import Model, constant, reference_log_probs, sequence_head
-
-Result = tuple[Tensor, tuple[Tensor, ...]]
-_PLAIN = (1.0, 0.0, False, False, False)
+from ..ops._shared.outputs import at_least_fp32
+from ..ops.lm_head.objective import MAX_BYTES, Groups, LossAndMetrics, linear_objective
+from ..ops.lm_head.reference import Head
+from ..ops.token_stats.reference import StatsOptions
+from .arguments import renamed
+from .labels import checked_labels
+from .sequences import Model, Targets, constant, reference_log_probs, reference_model, sequence_head
 
 
 def _smoothed(margin: Tensor, smoothing: float) -> Tensor:
@@ -58,113 +58,207 @@ def dpo_formula(loss_type: str, beta: float, smoothing: float, tau: float) -> Ca
     return formulas[loss_type]
 
 
-def _sequences(
-    model: Model, reference: Model | None, target: Tensor, ignore_index: int, average: bool, max_bytes: int
-) -> tuple[Any, ...]:
-    """The head, each token's share in its sequence, the reference's log-probabilities, and the sums of logits."""
-    head, (input, weight, bias) = sequence_head(model, target, ignore_index, max_bytes), model
-    dtype = torch.promote_types(input.dtype, torch.float32)
-    shares = (head.labels >= 0).view(target.shape).to(dtype)
+class _Sequences(NamedTuple):
+    head: Head
+    shares: Tensor  #: (batch, tokens): each token's share in its sequence's log-probability
+    reference: Tensor | None  #: (batch, tokens) log-probabilities
+    logit_sums: Tensor  #: (batch,)
+
+
+def _sequences(model: Model, reference: Model | None, targets: Targets, max_bytes: int, *, average: bool) -> _Sequences:
+    head = sequence_head(model, targets, max_bytes)
+    input, weight, bias = model
+    dtype = at_least_fp32(input.dtype)
+    shares = (head.labels >= 0).view(targets.ids.shape).to(dtype)
     if average:
         shares = shares / shares.sum(1, keepdim=True).clamp(min=1)
-    base = 0 if reference is None else reference_log_probs(reference, target, ignore_index, max_bytes, _PLAIN)
+    log_probs = None if reference is None else reference_log_probs(reference, targets, StatsOptions(), max_bytes)
     with torch.no_grad():  # the sum takes in the ignored tokens, whose logits are never computed
-        logits = (input.sum(1, dtype=dtype) * weight.sum(0, dtype=dtype)).sum(1)
-        return head, shares, base, logits if bias is None else logits + input.shape[1] * bias.sum(dtype=dtype)
+        logit_sums = (input.sum(1, dtype=dtype) * weight.sum(0, dtype=dtype)).sum(1)
+        if bias is not None:
+            logit_sums = logit_sums + input.shape[1] * bias.sum(dtype=dtype)
+    return _Sequences(head, shares, log_probs, logit_sums)
+
+
+class _PairOptions(NamedTuple):
+    beta: float
+    alpha: float  #: the weight of the chosen tokens' NLL
+    with_nll: bool
+    average: bool  #: whether a sequence's log-probability is the mean over its tokens, not the sum
+    max_bytes: int
+
+
+class _NllTokens(NamedTuple):
+    head: Head  #: of the chosen and the rejected sequences, and of the chosen again if `twice` is given
+    counted: Tensor  #: (pairs, tokens): which have a label for the NLL
+    twice: Tensor | None  #: which of these have another label there than in the preference
+
+
+def _with_own_nll_labels(head: Head, model: Model, targets: Targets, nll_target: Tensor, max_bytes: int) -> _NllTokens:
+    input, pairs = model.input, targets.ids.shape[0] // 2
+    names = {"input": "_input", "target": "nll_target"}
+    checked = renamed(
+        names, checked_labels, nll_target, input, vocabulary=model.weight.shape[0], ignore_index=targets.ignore_index
+    )
+    labels, nll_labels = head.labels.view(targets.ids.shape), checked.labels.view(targets.ids.shape)[:pairs]
+    chosen, rejected = labels[:pairs].where(labels[:pairs] >= 0, nll_labels), labels[pairs:]
+    differs = (nll_labels >= 0) & (nll_labels != chosen)
+    rows, twice = [chosen, rejected], None
+    if not may_wait(input.device) or differs.any():
+        input, twice = torch.cat((input, input[:pairs])), differs
+        rows.append(nll_labels.where(differs, -1))
+    head = sequence_head(Model(input, model.weight, model.bias), Targets(torch.cat(rows), ignore_index=-1), max_bytes)
+    return _NllTokens(head, counted=nll_labels >= 0, twice=twice)
 
 
 def _paired(
-    formula: Callable[[Tensor, Tensor], tuple[Tensor, ...]], model: Model, reference: Model | None, target: Tensor,
-    ignore_index: int, beta: float, alpha: float, with_nll: bool, average: bool, max_bytes: int,
-    nll_target: Maybe = None,
-) -> Result:  # fmt: skip
+    formula: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
+    model: Model,
+    targets: Targets,
+    options: _PairOptions,
+    *,
+    reference: Model | None = None,
+    nll_target: Tensor | None = None,
+) -> LossAndMetrics:
     """`formula` takes the chosen and the rejected log-ratios. It gives each pair's loss, then any further metrics."""
-    check_number("beta", beta, 0)
-    check_number("alpha", alpha)
-    head, shares, base, logits = _sequences(model, reference, target, ignore_index, average, max_bytes)
-    (input, weight, bias), (batch, length), pairs = model, target.shape, target.shape[0] // 2
+    check_number("beta", options.beta, 0)
+    check_number("alpha", options.alpha)
+    sequences = _sequences(model, reference, targets, options.max_bytes, average=options.average)
+    batch, length = targets.ids.shape
     if batch % 2:
         raise ValueError(f"_input must hold the chosen sequences and as many rejected ones, not {batch} in all")
-    labels, members = head.labels.view(batch, length), 2
-    taught, clash = labels[:pairs], None
-    if with_nll and nll_target is not None:
-        names = {"input": "_input", "target": "nll_target"}
-        taught = renamed(names, checked_labels, nll_target, input, weight.shape[0], ignore_index, False)[0]
-        taught = taught.view(batch, length)[:pairs]
-        rows = [labels[:pairs].where(labels[:pairs] >= 0, taught), labels[pairs:]]
-        differs = (taught >= 0) & (taught != rows[0])
-        if not may_wait(input.device) or differs.any():  # a token with two labels takes part twice
-            input, clash, members = torch.cat((input, input[:pairs])), differs, 3
-            rows.append(taught.where(clash, -1))
-        head = sequence_head((input, weight, bias), torch.cat(rows), -1, max_bytes)
-    counted, logits = taught >= 0, logits.view(2, pairs).sum(1) / max(1, pairs * length * weight.shape[0])
+    pairs, has_label = batch // 2, sequences.head.labels.view(batch, length) >= 0
+    if options.with_nll and nll_target is not None:
+        tokens = _with_own_nll_labels(sequences.head, model, targets, nll_target, options.max_bytes)
+    else:
+        tokens = _NllTokens(sequences.head, counted=has_label[:pairs], twice=None)
+    groups = Groups(members=2 if tokens.twice is None else 3, n_groups=pairs, length=length)
+    mean_logits = sequences.logit_sums.view(2, pairs).sum(1) / max(1, pairs * length * model.weight.shape[0])
     # A side with no label has no mean. Without a reference, the 0 that stands for it would pass for certainty.
-    judged = (labels >= 0).any(1).view(2, pairs).all(0) | (not average or reference is not None)
-    shares, base = shares.view(2, pairs, length), 0 if reference is None else base.view(2, pairs, length)
+    judged = has_label.any(1).view(2, pairs).all(0) | (not options.average or reference is not None)
+    shares = sequences.shares.view(2, pairs, length)
+    baseline = 0 if sequences.reference is None else sequences.reference.view(2, pairs, length)
 
-    def objective(log_probs: Tensor) -> Result:
+    def objective(log_probs: Tensor) -> LossAndMetrics:
         # Every part has the same symbolic size: torch 2.11 cannot compile a guard that a GPU's backward thread makes.
-        rows = log_probs.view(members, pairs, length)
-        chosen, rejected = ((rows[:2] - base) * shares).sum(2)
+        rows = log_probs.view(groups.members, pairs, length)
+        chosen, rejected = ((rows[:2] - baseline) * shares).sum(2)
         loss, *more = (values.where(judged, 0).sum() / max(1, pairs) for values in formula(chosen, rejected))
         nll = torch.zeros_like(loss)
-        if with_nll:
-            own = rows[0] if clash is None else rows[2].where(clash, rows[0])
-            nll = -own.where(counted, 0).sum() / counted.sum().clamp(min=1)
-        sums = (rows[:2] * shares).sum(2)
-        return loss + alpha * nll, (sums[0], sums[1], logits[0], logits[1], nll, beta * chosen, beta * rejected, *more)
+        if options.with_nll:
+            of_chosen = rows[0] if tokens.twice is None else rows[2].where(tokens.twice, rows[0])
+            nll = -of_chosen.where(tokens.counted, 0).sum() / tokens.counted.sum().clamp(min=1)
+        log_prob_sums = (rows[:2] * shares).sum(2)
+        rewards = options.beta * chosen, options.beta * rejected
+        return loss + options.alpha * nll, (*log_prob_sums.unbind(), *mean_logits.unbind(), nll, *rewards, *more)
 
-    return linear_objective(head, objective, (members, pairs, length), max_bytes, _PLAIN)
+    return linear_objective(tokens.head, objective, groups, StatsOptions(), options.max_bytes)
 
 
 def liger_fused_linear_dpo(
-    _input: Tensor, weight: Tensor, target: Tensor, bias: Maybe = None, ref_input: Maybe = None,
-    ref_weight: Maybe = None, ref_bias: Maybe = None, ignore_index: int = -100, beta: float = 0.1,
-    compute_nll_loss: bool = False, compiled: bool = True, use_ref_model: bool = True, average_log_prob: bool = False,
-    chunk_size: int = 1, loss_type: str = "sigmoid", label_smoothing: float = 0.0, discopop_tau: float = 0.05,
-    alpha: float = 1.0, *, max_bytes: int = MAX_BYTES,
-) -> Result:  # fmt: skip
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ref_input: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    ignore_index: int = -100,
+    beta: float = 0.1,
+    compute_nll_loss: bool = False,
+    compiled: bool = True,
+    use_ref_model: bool = True,
+    average_log_prob: bool = False,
+    chunk_size: int = 1,
+    loss_type: str = "sigmoid",
+    label_smoothing: float = 0.0,
+    discopop_tau: float = 0.05,
+    alpha: float = 1.0,
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> LossAndMetrics:
     """Metrics: chosen and rejected log-probabilities, their mean logits, the NLL, and chosen and rejected rewards."""
     formula = dpo_formula(loss_type, beta, label_smoothing, discopop_tau)
-    reference = (ref_input, ref_weight, ref_bias) if use_ref_model else None
+    reference = reference_model(ref_input, ref_weight, ref_bias) if use_ref_model else None
+    options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=average_log_prob, max_bytes=max_bytes)
     return _paired(
-        lambda chosen, rejected: (formula(beta * chosen, beta * rejected),), (_input, weight, bias), reference, target,
-        ignore_index, beta, alpha, compute_nll_loss, average_log_prob, max_bytes,
-    )  # fmt: skip
+        lambda chosen, rejected: (formula(beta * chosen, beta * rejected),),
+        Model(_input, weight, bias),
+        Targets(target, ignore_index),
+        options,
+        reference=reference,
+    )
 
 
 def liger_fused_linear_cpo(
-    _input: Tensor, weight: Tensor, target: Tensor, bias: Maybe = None, ignore_index: int = -100, beta: float = 0.1,
-    alpha: float = 1.0, label_smoothing: float = 0.0, compute_nll_loss: bool = True, compiled: bool = True,
-    average_log_prob: bool = False, chunk_size: int = 1, *, max_bytes: int = MAX_BYTES,
-) -> Result:  # fmt: skip
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    beta: float = 0.1,
+    alpha: float = 1.0,
+    label_smoothing: float = 0.0,
+    compute_nll_loss: bool = True,
+    compiled: bool = True,
+    average_log_prob: bool = False,
+    chunk_size: int = 1,
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> LossAndMetrics:
     """DPO's sigmoid loss without a reference, plus `alpha` times the chosen tokens' NLL. The metrics are DPO's."""
     check_number("label_smoothing", label_smoothing, 0, 1)
+    options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=average_log_prob, max_bytes=max_bytes)
     return _paired(
-        lambda chosen, rejected: (_smoothed(beta * (chosen - rejected), label_smoothing),), (_input, weight, bias),
-        None, target, ignore_index, beta, alpha, compute_nll_loss, average_log_prob, max_bytes,
-    )  # fmt: skip
+        lambda chosen, rejected: (_smoothed(beta * (chosen - rejected), label_smoothing),),
+        Model(_input, weight, bias),
+        Targets(target, ignore_index),
+        options,
+    )
 
 
 def liger_fused_linear_simpo(
-    _input: Tensor, weight: Tensor, target: Tensor, bias: Maybe = None, ignore_index: int = -100, beta: float = 0.1,
-    alpha: float = 1.0, label_smoothing: float = 0.0, compute_nll_loss: bool = False, compiled: bool = True,
-    gamma: float = 0.5, chunk_size: int = 1, *, max_bytes: int = MAX_BYTES,
-) -> Result:  # fmt: skip
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    beta: float = 0.1,
+    alpha: float = 1.0,
+    label_smoothing: float = 0.0,
+    compute_nll_loss: bool = False,
+    compiled: bool = True,
+    gamma: float = 0.5,
+    chunk_size: int = 1,
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> LossAndMetrics:
     """CPO on mean log-probabilities, which asks for a margin of `gamma`."""
     check_number("label_smoothing", label_smoothing, 0, 1)
     check_number("gamma", gamma)
+    options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=True, max_bytes=max_bytes)
     return _paired(
         lambda chosen, rejected: (_smoothed(beta * (chosen - rejected) - gamma, label_smoothing),),
-        (_input, weight, bias), None, target, ignore_index, beta, alpha, compute_nll_loss, True, max_bytes,
-    )  # fmt: skip
+        Model(_input, weight, bias),
+        Targets(target, ignore_index),
+        options,
+    )
 
 
 def liger_fused_linear_orpo(
-    _input: Tensor, weight: Tensor, target: Tensor, bias: Maybe = None, ignore_index: int = -100, beta: float = 0.1,
-    compute_nll_loss: bool = True, nll_target: Maybe = None, compiled: bool = True, chunk_size: int = 1,
-    *, max_bytes: int = MAX_BYTES,
-) -> Result:  # fmt: skip
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    beta: float = 0.1,
+    compute_nll_loss: bool = True,
+    nll_target: Tensor | None = None,
+    compiled: bool = True,
+    chunk_size: int = 1,
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> LossAndMetrics:
     """`nll_target` gives the NLL its own labels. After DPO's metrics: the log odds ratio's log-sigmoid, and itself."""
 
     def formula(chosen: Tensor, rejected: Tensor) -> tuple[Tensor, ...]:
@@ -173,30 +267,47 @@ def liger_fused_linear_orpo(
         fit = logsigmoid(first - second)
         return -beta * fit, fit, first - second
 
-    model = _input, weight, bias
-    return _paired(formula, model, None, target, ignore_index, beta, 1.0, compute_nll_loss, True, max_bytes, nll_target)
+    options = _PairOptions(beta, alpha=1.0, with_nll=compute_nll_loss, average=True, max_bytes=max_bytes)
+    return _paired(formula, Model(_input, weight, bias), Targets(target, ignore_index), options, nll_target=nll_target)
 
 
 def liger_fused_linear_kto(
-    _input: Tensor, weight: Tensor, target: Tensor, preference_labels: Maybe, bias: Maybe = None,
-    ref_input: Maybe = None, ref_weight: Maybe = None, ref_bias: Maybe = None, kl: Maybe = None,
-    ignore_index: int = -100, beta: float = 0.1, compiled: bool = True, use_ref_model: bool = True,
-    average_log_prob: bool = False, chunk_size: int = 1, *, max_bytes: int = MAX_BYTES,
-) -> Result:  # fmt: skip
+    _input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    preference_labels: Tensor | None,
+    bias: Tensor | None = None,
+    ref_input: Tensor | None = None,
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+    kl: Tensor | None = None,
+    ignore_index: int = -100,
+    beta: float = 0.1,
+    compiled: bool = True,
+    use_ref_model: bool = True,
+    average_log_prob: bool = False,
+    chunk_size: int = 1,
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> LossAndMetrics:
     """`preference_labels` marks the chosen. Metrics: chosen and rejected sums of log-probabilities, logits, rewards."""
     check_number("beta", beta, 0)
-    model, reference = (_input, weight, bias), (ref_input, ref_weight, ref_bias) if use_ref_model else None
-    head, shares, base, logits = _sequences(model, reference, target, ignore_index, average_log_prob, max_bytes)
+    reference = reference_model(ref_input, ref_weight, ref_bias) if use_ref_model else None
+    model, targets = Model(_input, weight, bias), Targets(target, ignore_index)
+    sequences = _sequences(model, reference, targets, max_bytes, average=average_log_prob)
+    baseline = 0 if sequences.reference is None else sequences.reference
     batch, length = target.shape
     chosen = constant("preference_labels", preference_labels, _input, (batch,)) > 0
     offset = 0 if kl is None else constant("kl", kl, _input, (), (1,), (batch,))
 
-    def objective(log_probs: Tensor) -> Result:
+    def objective(log_probs: Tensor) -> LossAndMetrics:
         rows = log_probs.view(batch, length)
-        ratios = ((rows - base) * shares).sum(1)
+        ratios = ((rows - baseline) * sequences.shares).sum(1)
         gain = beta * (ratios - offset)
-        metrics = (rows * shares).sum(1), logits, beta * ratios
+        metrics = (rows * sequences.shares).sum(1), sequences.logit_sums, beta * ratios
         sums = tuple(values.where(side, 0).sum() for values in metrics for side in (chosen, ~chosen))
         return sigmoid(gain.where(~chosen, -gain)).sum() / max(1, batch), sums
 
-    return linear_objective(head, objective, (1, batch, length), max_bytes, _PLAIN)
+    return linear_objective(
+        sequences.head, objective, Groups(members=1, n_groups=batch, length=length), StatsOptions(), max_bytes
+    )

@@ -1,20 +1,25 @@
-"""Modules, functions and autograd Functions with the arguments, dtypes and `state_dict` keys of Liger-Kernel 0.8.7."""
+"""Modules, functions and autograd Functions with the arguments, dtypes and `state_dict` keys of Liger-Kernel 0.8.7.
+
+They are thin: each checks its arguments and calls `losses`, `fused` or `ops`. A saved module names its file here.
+"""
 
 # ruff: noqa: F401, F403
 from . import chunked_loss
 from .attention import *
+from .autograd_functions import *
 from .causal_lm import *
 from .divergences import *
+from .embedding import *
 from .functional import *
-from .functions import *
 from .grpo import GrpoLossFunction, fused_selective_log_softmax, triton_grpo_loss
 from .losses import *
+from .manual_passes import *
 from .mlps import *
 from .norm_variants import *
 from .norms import *
-from .passes import *
+from .relu_squared import *
 from .rotary import *
-from .rows import *
+from .softmax import *
 from .tiled import *
 
 __all__ = ["chunked_loss"]

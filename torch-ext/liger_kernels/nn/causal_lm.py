@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..losses import causal_lm
-from ..losses.cross_entropy import CrossEntropyOutput, liger_fused_linear_cross_entropy
+from ..losses.cross_entropy import CrossEntropyOutput, Loss, liger_fused_linear_cross_entropy
 
 __all__ = ["LigerForCausalLMLoss", "unpack_cross_entropy_result"]
 
@@ -16,7 +16,7 @@ Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 _OPTIONS = frozenset(inspect.signature(liger_fused_linear_cross_entropy).parameters)
 
 
-def unpack_cross_entropy_result(result: Any) -> Results:
+def unpack_cross_entropy_result(result: Loss) -> Results:
     """What any of the cross entropies returned, as four values with None for those not asked for."""
     if not isinstance(result, CrossEntropyOutput):
         result = CrossEntropyOutput(*result) if isinstance(result, tuple) else CrossEntropyOutput(result)
@@ -35,7 +35,7 @@ def LigerForCausalLMLoss(
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
     **kwargs: Any,
-) -> Any:
+) -> Loss:
     """The fused loss of each position's next label, or of its own one in `shift_labels`, over `num_items_in_batch`.
 
     Of `kwargs`, the options of `liger_fused_linear_cross_entropy` take effect; models pass others, which are not ours.
@@ -48,8 +48,17 @@ def LigerForCausalLMLoss(
         hidden_states = hidden_states.unflatten(0, labels.shape)
     options = {name: value for name, value in kwargs.items() if name in _OPTIONS}
     result = causal_lm.LigerForCausalLMLoss(
-        None, labels, None, num_items_in_batch, ignore_index, shift_labels, hidden_states, lm_head_weight,
-        final_logit_softcapping=final_logit_softcapping, return_token_accuracy=return_token_accuracy,
-        return_predicted_tokens=return_predicted_tokens, **options,
-    )  # fmt: skip
-    return result if return_token_accuracy or return_predicted_tokens else unpack_cross_entropy_result(result)[0]
+        logits=None,
+        labels=labels,
+        vocab_size=None,
+        num_items_in_batch=num_items_in_batch,
+        ignore_index=ignore_index,
+        shift_labels=shift_labels,
+        hidden_states=hidden_states,
+        lm_head_weight=lm_head_weight,
+        final_logit_softcapping=final_logit_softcapping,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
+        **options,
+    )
+    return result if return_token_accuracy or return_predicted_tokens or isinstance(result, Tensor) else result.loss

@@ -6,15 +6,27 @@ import torch
 from torch import Tensor, nn
 
 from ..losses.divergences import liger_fused_linear_jsd, liger_fused_linear_kl_div, liger_jsd, liger_kl_div, liger_tvd
-from ..ops._chunks import MAX_BYTES
+from ..ops.lm_head.chunks import MAX_BYTES
 from .functional import refuse_backends
 from .losses import Configured
 
 __all__ = [
-    "LigerFusedLinearJSD", "LigerFusedLinearJSDFunction", "LigerFusedLinearKLDivFunction", "LigerFusedLinearKLDivLoss",
-    "LigerJSD", "LigerJSDFunction", "LigerKLDIVLoss", "LigerKLDivLossFunction", "LigerTVDLoss", "LigerTVDLossFunction",
-    "liger_fused_linear_jsd", "liger_fused_linear_kl_div", "liger_jsd", "liger_kl_div", "liger_tvd",
-]  # fmt: skip
+    "LigerFusedLinearJSD",
+    "LigerFusedLinearJSDFunction",
+    "LigerFusedLinearKLDivFunction",
+    "LigerFusedLinearKLDivLoss",
+    "LigerJSD",
+    "LigerJSDFunction",
+    "LigerKLDIVLoss",
+    "LigerKLDivLossFunction",
+    "LigerTVDLoss",
+    "LigerTVDLossFunction",
+    "liger_fused_linear_jsd",
+    "liger_fused_linear_kl_div",
+    "liger_jsd",
+    "liger_kl_div",
+    "liger_tvd",
+]
 
 
 class LigerKLDIVLoss(nn.KLDivLoss):
@@ -23,7 +35,7 @@ class LigerKLDIVLoss(nn.KLDivLoss):
         self.eps = eps
 
     def forward(self, y_pred: Tensor, y_true: Tensor) -> Tensor:
-        return liger_kl_div(y_pred, y_true, True, True, self.reduction, self.log_target, self.eps)
+        return liger_kl_div(y_pred, y_true, reduction=self.reduction, log_target=self.log_target, eps=self.eps)
 
 
 class LigerJSD(Configured):
@@ -44,24 +56,40 @@ class LigerTVDLoss(Configured):
 
 class LigerFusedLinearJSD(Configured):
     def __init__(
-        self, jsd_beta: float = 0.5, ignore_index: int = -100, temperature: float = 1.0,
-        accum_dtype: torch.dtype | None = None, *, max_bytes: int = MAX_BYTES,
-    ) -> None:  # fmt: skip
+        self,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+        *,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
         super().__init__(locals())
 
     def forward(
-        self, student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
         shift_labels: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        tensors = student_input, student_weight, teacher_input, teacher_weight, shift_labels
-        return liger_fused_linear_jsd(*tensors, **self._options())
+    ) -> Tensor:
+        return liger_fused_linear_jsd(
+            student_input, student_weight, teacher_input, teacher_weight, shift_labels, **self._options()
+        )
 
 
 class LigerFusedLinearKLDivLoss(Configured):
     def __init__(
-        self, reduction: str = "batchmean", ignore_index: int = -100, temperature: float = 1.0, eps: float = 1e-10,
-        accum_dtype: torch.dtype | None = None, *, max_bytes: int = MAX_BYTES,
-    ) -> None:  # fmt: skip
+        self,
+        reduction: str = "batchmean",
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        eps: float = 1e-10,
+        accum_dtype: torch.dtype | None = None,
+        *,
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
         super().__init__(locals())
 
     def forward(
@@ -75,15 +103,20 @@ class LigerKLDivLossFunction:
     def apply(
         y_pred: Tensor, y_true: Tensor, reduction: str = "batchmean", log_target: bool = False, eps: float = 1e-10
     ) -> Tensor:
-        return liger_kl_div(y_pred, y_true, True, True, reduction, log_target, eps)
+        return liger_kl_div(y_pred, y_true, reduction=reduction, log_target=log_target, eps=eps)
 
 
 class LigerJSDFunction:
     @staticmethod
     def apply(
-        _input: Tensor, target: Tensor, shift_labels: Tensor | None = None, beta: float = 0.5, ignore_index: int = -100,
-        jsd_impl: None = None, jsd_mode: None = None,
-    ) -> Tensor:  # fmt: skip
+        _input: Tensor,
+        target: Tensor,
+        shift_labels: Tensor | None = None,
+        beta: float = 0.5,
+        ignore_index: int = -100,
+        jsd_impl: None = None,
+        jsd_mode: None = None,
+    ) -> Tensor:
         refuse_backends(jsd_impl=jsd_impl, jsd_mode=jsd_mode)
         return liger_jsd(_input, target, shift_labels, beta, ignore_index)
 
@@ -99,13 +132,30 @@ class LigerTVDLossFunction:
 class LigerFusedLinearJSDFunction:
     @staticmethod
     def apply(
-        student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
-        shift_labels: Tensor | None = None, jsd_beta: float = 0.5, ignore_index: int = -100, temperature: float = 1.0,
-        accum_dtype: torch.dtype | None = None, jsd_impl: None = None, jsd_mode: None = None,
-    ) -> Tensor:  # fmt: skip
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None = None,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+        jsd_impl: None = None,
+        jsd_mode: None = None,
+    ) -> Tensor:
         refuse_backends(jsd_impl=jsd_impl, jsd_mode=jsd_mode)
-        tensors = student_input, student_weight, teacher_input, teacher_weight, shift_labels
-        return liger_fused_linear_jsd(*tensors, jsd_beta, ignore_index, temperature, accum_dtype)
+        return liger_fused_linear_jsd(
+            student_input,
+            student_weight,
+            teacher_input,
+            teacher_weight,
+            shift_labels,
+            jsd_beta,
+            ignore_index,
+            temperature,
+            accum_dtype,
+        )
 
 
 class LigerFusedLinearKLDivFunction:

@@ -3,27 +3,35 @@
 `in_place` permits overwriting the incoming gradient, which is never needed.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
 from .._runtime import check_choice, require
-from ..ops.glu import geglu, swiglu
-from ..ops.norm import add_rms_norm, layer_norm, rms_norm
+from ..ops.glu.op import geglu, swiglu
+from ..ops.norm.op import add_rms_norm, layer_norm, rms_norm
+from ..ops.norm.reference import Rounding
 
 __all__ = ["liger_fused_add_rms_norm", "liger_geglu", "liger_layer_norm", "liger_rms_norm", "liger_swiglu"]
 
 #: Liger's casting modes, by name and by number. Its "none" sums the squares in 16 bits; here that sum is always fp32.
-ROUNDING = {"llama": "llama", "gemma": "gemma", "none": "llama", 0: "llama", 1: "gemma", -1: "llama"}
+ROUNDING: dict[str | int, Rounding] = {
+    "llama": "llama",
+    "gemma": "gemma",
+    "none": "llama",
+    0: "llama",
+    1: "gemma",
+    -1: "llama",
+}
 
 
-def rounding_of(casting_mode: str | int) -> str:
+def rounding_of(casting_mode: str | int) -> Rounding:
     if casting_mode not in ROUNDING:
         check_choice(("llama", "gemma", "none"), casting_mode=casting_mode)
     return ROUNDING[casting_mode]
 
 
-def refuse_backends(**choices: Any) -> None:
+def refuse_backends(**choices: object) -> None:
     for name, choice in choices.items():
         if choice is not None:
             raise ValueError(f"{name} must be None, not {choice!r}: there is one implementation for every device")
@@ -51,7 +59,7 @@ def liger_layer_norm(X: Tensor, W: Tensor | None, B: Tensor | None, eps: float) 
     return layer_norm(X, W, B, eps)
 
 
-def _gated(function: Any, a: Tensor, b: Tensor) -> Tensor:
+def _gated(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     require(b=b)  # or the op would take `a` for both halves
     y = function(a, b)
     return y if y.dtype == a.dtype else y.to(a.dtype)

@@ -6,13 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime import check_choice
-from ..losses.cross_entropy import CrossEntropyOutput, Recipe, liger_cross_entropy, liger_fused_linear_cross_entropy
-from ..ops._chunks import MAX_BYTES
+from ..losses.cross_entropy import (
+    CrossEntropyOptions,
+    CrossEntropyOutput,
+    Loss,
+    liger_cross_entropy,
+    liger_fused_linear_cross_entropy,
+)
+from ..ops.lm_head.chunks import MAX_BYTES
 
 __all__ = [
-    "CrossEntropyOutput", "LigerCrossEntropyLoss", "LigerFusedLinearCrossEntropyLoss", "liger_cross_entropy",
+    "CrossEntropyOutput",
+    "LigerCrossEntropyLoss",
+    "LigerFusedLinearCrossEntropyLoss",
+    "liger_cross_entropy",
     "liger_fused_linear_cross_entropy",
-]  # fmt: skip
+]
 
 
 class Configured(nn.Module):
@@ -33,7 +42,8 @@ class Configured(nn.Module):
 class _Loss(Configured):
     def __init__(self, class_weight: str, arguments: dict[str, Any]) -> None:
         super().__init__(arguments, class_weight)
-        Recipe(**{name: arguments[name] for name in self._names if name in Recipe._fields}).checked()
+        known = [name for name in self._names if name in CrossEntropyOptions._fields]
+        CrossEntropyOptions(**{name: arguments[name] for name in known}).check()
 
 
 class LigerCrossEntropyLoss(_Loss):
@@ -56,7 +66,7 @@ class LigerCrossEntropyLoss(_Loss):
         super().__init__("weight", locals())
         check_choice((None, torch.float32), loss_dtype=loss_dtype)
 
-    def forward(self, _input: Tensor, target: Tensor) -> Any:
+    def forward(self, _input: Tensor, target: Tensor) -> Loss:
         return liger_cross_entropy(_input, target, **self._options())
 
 
@@ -82,5 +92,5 @@ class LigerFusedLinearCrossEntropyLoss(_Loss):
     ) -> None:
         super().__init__("ce_weight", locals())
 
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
+    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Loss:
         return liger_fused_linear_cross_entropy(_input, lin_weight, target, bias, **self._options())

@@ -1,37 +1,51 @@
 """Gated MLPs, built from a transformers config, with the parameter names of the modules that they stand in for."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._hooks import parameters_of
+from .._recognize.linears import fusable_mlp
 from .._runtime import check_choice, check_floats, check_number, check_shape, require
-from ..ops.experts import routed
-from ..ops.glu import geglu, swiglu
-from ..ops.sublayers import gated_mlp
+from ..fused.experts import Routing, routed
+from ..fused.mlp import MLP, gated_mlp
+from ..fused.projection import dense
+from ..ops.glu.op import geglu, swiglu
 
 __all__ = [
-    "LigerBlockSparseTop2MLP", "LigerExperts", "LigerFalconH1MLP", "LigerFalconH1SwiGLUMLP", "LigerGEGLUMLP",
-    "LigerGEGLUMLPForGemma4", "LigerHunyuanV1SwiGLUMLP", "LigerMLP", "LigerMLPFunction", "LigerPhi3SwiGLUMLP",
-    "LigerQwen3MoeSwiGLUMLP", "LigerSwiGLUMLP", "LigerSwiGLUMLPForMuseGlimmer",
-]  # fmt: skip
+    "LigerBlockSparseTop2MLP",
+    "LigerExperts",
+    "LigerFalconH1MLP",
+    "LigerFalconH1SwiGLUMLP",
+    "LigerGEGLUMLP",
+    "LigerGEGLUMLPForGemma4",
+    "LigerHunyuanV1SwiGLUMLP",
+    "LigerMLP",
+    "LigerMLPFunction",
+    "LigerPhi3SwiGLUMLP",
+    "LigerQwen3MoeSwiGLUMLP",
+    "LigerSwiGLUMLP",
+    "LigerSwiGLUMLPForMuseGlimmer",
+]
+
+#: A transformers config, or anything else with its attributes. transformers need not be installed.
+Config: TypeAlias = Any
 
 
-def _first(config: Any, *names: str) -> Any:
+def _first(config: Config, *names: str) -> Any:
     for name in names:
         if (value := getattr(config, name, None)) is not None:
             return value
     raise ValueError(f"config must have {' or '.join(names)}")
 
 
-def _require_silu(config: Any) -> None:
+def _require_silu(config: Config) -> None:
     check_choice(("silu", "swish"), hidden_act=_first(config, "hidden_activation", "hidden_act"))
 
 
 class _MLP(nn.Module):
-    def __init__(self, config: Any, intermediate_size: int | None) -> None:
+    def __init__(self, config: Config, intermediate_size: int | None) -> None:
         super().__init__()
         self.config, self.hidden_size = config, config.hidden_size
         self.intermediate_size = config.intermediate_size if intermediate_size is None else intermediate_size
@@ -44,7 +58,7 @@ class _MLP(nn.Module):
 class LigerSwiGLUMLP(_MLP):
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`."""
 
-    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+    def __init__(self, config: Config, intermediate_size: int | None = None) -> None:
         _require_silu(config)
         super().__init__(config, intermediate_size)
 
@@ -63,7 +77,7 @@ class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
 class LigerHunyuanV1SwiGLUMLP(LigerSwiGLUMLP):
     """Shared or not, Hunyuan's MLP has the same shape."""
 
-    def __init__(self, config: Any, layer_idx: int | None = None, is_shared_mlp: bool = False) -> None:
+    def __init__(self, config: Config, layer_idx: int | None = None, is_shared_mlp: bool = False) -> None:
         super().__init__(config)
         self.layer_idx = layer_idx
 
@@ -71,7 +85,7 @@ class LigerHunyuanV1SwiGLUMLP(LigerSwiGLUMLP):
 class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
     """`config.mlp_multipliers` scale the gate and the result."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.gate_multiplier, self.down_multiplier = map(float, config.mlp_multipliers)
 
@@ -86,9 +100,13 @@ class LigerFalconH1MLP(LigerFalconH1SwiGLUMLP):
 class LigerMLPFunction:
     @staticmethod
     def apply(
-        input: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, gate_multiplier: float = 1.0,
+        input: Tensor,
+        gate_weight: Tensor,
+        up_weight: Tensor,
+        down_weight: Tensor,
+        gate_multiplier: float = 1.0,
         down_multiplier: float = 1.0,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """A SwiGLU MLP without biases."""
         require(gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
         check_number("gate_multiplier", gate_multiplier)
@@ -97,7 +115,7 @@ class LigerMLPFunction:
         check_shape((len(gate_weight), input.shape[-1]), gate_weight=gate_weight, up_weight=up_weight)
         check_shape((len(down_weight), len(gate_weight)), down_weight=down_weight)
         if gate_multiplier == 1:
-            y = gated_mlp(input, (gate_weight, None, up_weight, None, down_weight, None), "silu")
+            y = gated_mlp(input, MLP(dense(gate_weight, up_weight), dense(down_weight), "silu"))
         else:
             gate = F.linear(input, gate_weight) * gate_multiplier
             y = F.linear(swiglu(gate, F.linear(input, up_weight)), down_weight)
@@ -108,14 +126,14 @@ class LigerMLP(LigerSwiGLUMLP):
     """Keeps no gated product for the backward, unless a projection has an adapter or a hook."""
 
     def forward(self, x: Tensor) -> Tensor:
-        linears = parameters_of(self, ("gate_proj", "up_proj", "down_proj"))
-        return super().forward(x) if isinstance(linears, str) else gated_mlp(x, linears, "silu")
+        mlp = fusable_mlp(self, "silu")
+        return super().forward(x) if isinstance(mlp, str) else gated_mlp(x, mlp)
 
 
 class LigerGEGLUMLP(_MLP):
     """`down_proj(gelu(gate_proj(x)) * up_proj(x))`, in GELU's tanh form unless the config names the exact one."""
 
-    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+    def __init__(self, config: Config, intermediate_size: int | None = None) -> None:
         name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None) or "gelu_new"
         check_choice(("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), hidden_act=name)
         super().__init__(config, intermediate_size)
@@ -128,7 +146,7 @@ class LigerGEGLUMLP(_MLP):
 class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
     """With `use_double_wide_mlp`, the last layers, which share their keys and values, are twice as wide."""
 
-    def __init__(self, config: Any, layer_idx: int | None = None) -> None:
+    def __init__(self, config: Config, layer_idx: int | None = None) -> None:
         shared = getattr(config, "num_kv_shared_layers", 0) if getattr(config, "use_double_wide_mlp", False) else 0
         wide = layer_idx is not None and shared > 0 and layer_idx >= config.num_hidden_layers - shared
         super().__init__(config, config.intermediate_size * (2 if wide else 1))
@@ -137,7 +155,7 @@ class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
 class LigerPhi3SwiGLUMLP(nn.Module):
     """One projection gives the gate and then the up half."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         _require_silu(config)
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
@@ -151,7 +169,7 @@ class LigerPhi3SwiGLUMLP(nn.Module):
 class LigerBlockSparseTop2MLP(nn.Module):
     """One expert of Mixtral in transformers 4: `w1` is the gate, `w3` is up and `w2` is down."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         _require_silu(config)
         self.hidden_dim, self.ffn_dim = config.hidden_size, config.intermediate_size
@@ -166,7 +184,7 @@ class LigerBlockSparseTop2MLP(nn.Module):
 class LigerExperts(nn.Module):
     """All of a layer's experts, uninitialised as in transformers 5: torch's matmuls for each, one SwiGLU for all."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         _require_silu(config)
         self.num_experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
@@ -190,7 +208,8 @@ class LigerExperts(nn.Module):
             return torch.cat([F.linear(*pair) for pair in zip(rows.split(counts), weights.unbind(), strict=True)])
 
         return routed(
-            x, top_k_index, top_k_weights, self.num_experts,
-            lambda rows, _: swiglu(project(rows, self.gate_up_proj)),
-            lambda rows, _: project(rows, self.down_proj),
-        ).view(hidden_states.shape)  # fmt: skip
+            x,
+            Routing(top_k_index, top_k_weights, self.num_experts),
+            up=lambda rows, _: swiglu(project(rows, self.gate_up_proj)),
+            down=lambda rows, _: project(rows, self.down_proj),
+        ).view(hidden_states.shape)

@@ -3,21 +3,38 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.norm_variants import check_groups, liger_dyt, liger_group_norm, liger_poly_norm, modulated_rms_norm
+from ..ops.affine_norm.op import liger_dyt, modulated_rms_norm
+from ..ops.group_norm.op import check_groups, liger_group_norm
+from ..ops.poly_norm.op import liger_poly_norm
 from .functional import rounding_of
 from .norms import LigerRMSNorm, _weight
 
 __all__ = [
-    "LigerDyT", "LigerDyTFunction", "LigerGroupNorm", "LigerGroupNormFunction", "LigerModulatedRMSNorm",
-    "LigerModulatedRMSNormFunction", "LigerPolyNorm", "LigerPolyNormFunction", "liger_dyt", "liger_group_norm",
-    "liger_modulated_rms_norm", "liger_poly_norm",
-]  # fmt: skip
+    "LigerDyT",
+    "LigerDyTFunction",
+    "LigerGroupNorm",
+    "LigerGroupNormFunction",
+    "LigerModulatedRMSNorm",
+    "LigerModulatedRMSNormFunction",
+    "LigerPolyNorm",
+    "LigerPolyNormFunction",
+    "liger_dyt",
+    "liger_group_norm",
+    "liger_modulated_rms_norm",
+    "liger_poly_norm",
+]
 
 
 def liger_modulated_rms_norm(
-    X: Tensor, W: Tensor | None, scale: Tensor, shift: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0,
-    casting_mode: str = "llama", in_place: bool = True,
-) -> Tensor:  # fmt: skip
+    X: Tensor,
+    W: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    casting_mode: str = "llama",
+    in_place: bool = True,
+) -> Tensor:
     """`modulated_rms_norm`. Without a weight there is nothing to offset. A DTensor with a plain scale is gathered."""
     if hasattr(X, "full_tensor") and not hasattr(scale, "full_tensor"):
         X = X.full_tensor()
@@ -45,9 +62,15 @@ class LigerModulatedRMSNorm(nn.Module):
     """`liger_modulated_rms_norm` with a `weight`."""
 
     def __init__(
-        self, hidden_size: int, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "llama",
-        init_fn: str = "ones", in_place: bool = True, elementwise_affine: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: str = "llama",
+        init_fn: str = "ones",
+        in_place: bool = True,
+        elementwise_affine: bool = True,
+    ) -> None:
         super().__init__()
         rounding_of(casting_mode)
         self.weight = _weight(hidden_size, init_fn) if elementwise_affine else None
@@ -55,8 +78,9 @@ class LigerModulatedRMSNorm(nn.Module):
         self.in_place, self.elementwise_affine = in_place, elementwise_affine
 
     def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
-        options = self.variance_epsilon, self.offset, self.casting_mode
-        return liger_modulated_rms_norm(hidden_states, self.weight, scale, shift, *options)
+        return liger_modulated_rms_norm(
+            hidden_states, self.weight, scale, shift, self.variance_epsilon, self.offset, self.casting_mode
+        )
 
     extra_repr = LigerRMSNorm.extra_repr
 
@@ -74,8 +98,9 @@ class LigerGroupNorm(nn.Module):
         self.num_channels, self.num_groups, self.eps, self.variance_epsilon = num_channels, num_groups, eps, eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        options = self.num_channels, self.num_groups, self.variance_epsilon
-        return liger_group_norm(hidden_states, self.weight, self.bias, *options)
+        return liger_group_norm(
+            hidden_states, self.weight, self.bias, self.num_channels, self.num_groups, self.variance_epsilon
+        )
 
     def extra_repr(self) -> str:
         return f"num_channels={self.num_channels}, num_groups={self.num_groups}, eps={self.variance_epsilon}"

@@ -3,20 +3,25 @@
 from torch import Tensor
 
 from .._runtime import check_choice, check_floats, check_shape, require
-from ..ops.rope import (
+from ..ops.rope.op import (
     liger_llama4_text_rotary_pos_emb,
     liger_llama4_vision_rotary_pos_emb,
     liger_multimodal_rotary_pos_emb,
     rope,
 )
+from ..ops.rope.reference import Pair
 
 __all__ = [
-    "LigerStridedRopeFunction", "liger_llama4_text_rotary_pos_emb", "liger_llama4_vision_rotary_pos_emb",
-    "liger_multimodal_rotary_pos_emb", "liger_qwen2vl_mrope", "liger_rope", "liger_rotary_pos_emb",
-    "liger_rotary_pos_emb_gpt_oss", "liger_rotary_pos_emb_vision",
-]  # fmt: skip
-
-Pair = tuple[Tensor, Tensor]
+    "LigerStridedRopeFunction",
+    "liger_llama4_text_rotary_pos_emb",
+    "liger_llama4_vision_rotary_pos_emb",
+    "liger_multimodal_rotary_pos_emb",
+    "liger_qwen2vl_mrope",
+    "liger_rope",
+    "liger_rotary_pos_emb",
+    "liger_rotary_pos_emb_gpt_oss",
+    "liger_rotary_pos_emb_vision",
+]
 
 
 def tables(

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._hooks import parameters_of
+from .._recognize.linears import fusable_mlp
 from .._runtime import check_count, check_floats
-from ..ops.shards import in_shards, sharded_mlp, square_shards
-from .mlps import LigerGEGLUMLP, LigerSwiGLUMLP
+from ..fused.sharded_mlp import in_shards, sharded_mlp, square_shards
+from .mlps import Config, LigerGEGLUMLP, LigerSwiGLUMLP
 
 __all__ = ["LigerTiledGEGLUMLP", "LigerTiledMLPFunction", "LigerTiledSwiGLUMLP", "apply_tiled_mlp"]
 
@@ -23,7 +23,7 @@ def _shards(x: Tensor, num_shards: int | None) -> int:
 
 
 def apply_tiled_mlp(
-    fn: Body, mlp_module: nn.Module, x: Tensor, num_shards: int | None = None, compute_params: Any = None
+    fn: Body, mlp_module: nn.Module, x: Tensor, num_shards: int | None = None, compute_params: object = None
 ) -> Tensor:
     """`fn(mlp_module, x)` in shards of the tokens' axis, by default of at most as many tokens as x is wide.
 
@@ -35,14 +35,14 @@ def apply_tiled_mlp(
 
 class LigerTiledMLPFunction:
     @staticmethod
-    def apply(fn: Body, mlp_module: nn.Module, x: Tensor, shards: int, compute_params: Any = None) -> Tensor:
+    def apply(fn: Body, mlp_module: nn.Module, x: Tensor, shards: int, compute_params: object = None) -> Tensor:
         return apply_tiled_mlp(fn, mlp_module, x, shards)
 
 
-def _tiled(body: Body, activation: str, module: Any, x: Tensor) -> Tensor:
+def _tiled(body: Body, activation: str, module: "LigerTiledSwiGLUMLP | LigerTiledGEGLUMLP", x: Tensor) -> Tensor:
     shards, rows = _shards(x, module.num_shards), x.flatten(0, -2)  # whole rows, so that no shard needs a copy
-    linears = parameters_of(module, ("gate_proj", "up_proj", "down_proj"))
-    y = None if isinstance(linears, str) else sharded_mlp(rows, linears, activation, shards)
+    mlp = fusable_mlp(module, activation)
+    y = None if isinstance(mlp, str) else sharded_mlp(rows, mlp, shards)
     y = apply_tiled_mlp(body, module, rows, shards) if y is None else y
     return y.view(*x.shape[:-1], y.shape[-1])
 
@@ -50,7 +50,7 @@ def _tiled(body: Body, activation: str, module: Any, x: Tensor) -> Tensor:
 class LigerTiledSwiGLUMLP(LigerSwiGLUMLP):
     """`LigerSwiGLUMLP` through `apply_tiled_mlp`."""
 
-    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+    def __init__(self, config: Config, num_shards: int | None = None) -> None:
         super().__init__(config)
         self.num_shards = num_shards
 
@@ -61,7 +61,7 @@ class LigerTiledSwiGLUMLP(LigerSwiGLUMLP):
 class LigerTiledGEGLUMLP(LigerGEGLUMLP):
     """`LigerGEGLUMLP` through `apply_tiled_mlp`."""
 
-    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+    def __init__(self, config: Config, num_shards: int | None = None) -> None:
         super().__init__(config)
         self.num_shards = num_shards
 

@@ -4,20 +4,22 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from .attention import attention_swap
-from .blocks import mlp_swap, norm_swap
+from .head.linear import head_owner
 from .integrations import trl
 from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
-from .layer import layer_swap
-from .loss import head_owner, loss_swap
-from .model import model_swap
+from .model import ModelSwap, find_loss
+from .modules.attention import find_attention
+from .modules.decoder_layer import find_layer
+from .modules.mlps import find_mlp
+from .modules.norms import find_norm
 from .record import forget
-from .swap import Left, Swap, put, runs_class_forward, take_back
+from .subclass import Found, Left, Swap, put, take_back
 from .switches import Switches, check_switches, is_model
+from .wrappers import runs_class_forward
 
 
 @dataclass
@@ -31,7 +33,7 @@ class PatchReport:
     left: dict[str, str] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict, repr=False)
 
-    def add(self, name: str, module: nn.Module, found: Swap | Left) -> None:
+    def add(self, name: str, module: nn.Module, found: Swap[Any] | Left) -> None:
         self.classes[name] = type(module).__name__
         if isinstance(found, Left):
             self.left[name] = found.reason
@@ -50,20 +52,20 @@ class Rule(NamedTuple):
     """`find` gives None for a module of another kind. `switch` names the kind in a report."""
 
     switch: str
-    find: Callable[[nn.Module, Switches], Swap | Left | None]
+    find: Callable[[nn.Module, Switches], Found]
 
 
 #: Each builds on what those before it have swapped.
 RULES = (
-    Rule("norm", lambda module, switches: norm_swap(module)),
-    Rule("glu", lambda module, switches: mlp_swap(module, switches.fuse_layers)),
-    Rule("rope", lambda module, switches: attention_swap(module, switches.fuse_layers)),
-    Rule("fuse_layers", lambda module, switches: layer_swap(module)),
+    Rule("norm", lambda module, switches: find_norm(module)),
+    Rule("glu", lambda module, switches: find_mlp(module, fuse=switches.fuse_layers)),
+    Rule("rope", lambda module, switches: find_attention(module, fuse=switches.fuse_layers)),
+    Rule("fuse_layers", lambda module, switches: find_layer(module)),
 )
-_LOSS = Rule("loss", lambda module, switches: loss_swap(module, not switches.cross_entropy))
+_LOSS = Rule("loss", find_loss)
 
 
-def decide(rule: Rule, module: nn.Module, switches: Switches) -> Swap | Left | None:
+def decide(rule: Rule, module: nn.Module, switches: Switches) -> Found:
     found = rule.find(module, switches)
     if not isinstance(found, Swap):
         return found
@@ -75,13 +77,13 @@ def decide(rule: Rule, module: nn.Module, switches: Switches) -> Swap | Left | N
     return found
 
 
-def decide_loss(model: nn.Module, switches: Switches) -> Swap | Left | None:
+def decide_loss(model: nn.Module, switches: Switches) -> Found:
     return decide(_LOSS, model, switches)
 
 
 def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> None:
     """Every transformers model gets our class, with or without our loss, so that it notes its steps and meets TRL."""
-    served: set[nn.Module] = set()  # their head's loss is that of a model around them
+    served: set[nn.Module | None] = set()  # their head's loss is that of a model around them
     for name, module in root.named_modules():
         found = None if module in served else decide_loss(module, switches)
         if isinstance(found, Swap):
@@ -89,12 +91,12 @@ def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> N
         if found is not None:
             report.add(name, module, found)
         if is_model(module):
-            put(module, model_swap(switches, with_loss=isinstance(found, Swap)))
+            put(module, ModelSwap(switches, with_loss=isinstance(found, Swap)))
             if trl.head_of(module) is not None:
                 report.left.pop(name, None)
                 report.swapped.pop(name, None)
                 obstacle = trl.take_over(module, switches)
-                report.add(name, module, Left(obstacle) if obstacle else model_swap(switches)._replace(note="for TRL"))
+                report.add(name, module, Left(obstacle) if obstacle else ModelSwap(switches, note="for TRL"))
 
 
 def patch_with(model: nn.Module, switches: Switches) -> PatchReport:
@@ -106,7 +108,7 @@ def patch_with(model: nn.Module, switches: Switches) -> PatchReport:
         found = None if name in report.classes else decide(rule, module, switches)
         if isinstance(found, Swap):
             drop_layer(module)
-            put(module, found._replace(note=""))
+            put(module, found)
         if found is not None:
             report.add(name, module, found)
     return report

@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from .families import FAMILIES, Family
+from .head.linear import head_owner
 from .instance import PatchReport, patch
-from .loss import head_owner
 from .switches import check_switches
 
 logger = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ MODEL_TYPE_TO_APPLY_LIGER_FN = {
 } | _OF_FAMILY
 
 
-def _apply(model_type: Any, model: nn.Module | None, named: dict[str, Any]) -> PatchReport | None:
+def _apply(model_type: str, model: nn.Module | None, named: dict[str, Any]) -> PatchReport | None:
     """Trainers pass one set of switches for all families, so those that this family lacks are dropped."""
     function = MODEL_TYPE_TO_APPLY_LIGER_FN.get(model_type)
     if function is None:
@@ -129,7 +129,7 @@ def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> PatchRep
     """Patches the model with its family's defaults."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return _apply(getattr(getattr(model, "config", None), "model_type", None), model, kwargs)
+    return _apply(getattr(getattr(model, "config", None), "model_type", ""), model, kwargs)
 
 
 def _built(constructor: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -138,7 +138,8 @@ def _built(constructor: str, arguments: tuple[Any, ...], named: dict[str, Any]) 
     switches = {key: named.pop(key) for key in _SWITCHES & named.keys()}
     check_switches(switches)
     result = getattr(AutoModelForCausalLM, constructor)(*arguments, **named)
-    _apply_liger_kernel_to_instance(result[0] if named.get("output_loading_info") else result, **switches)
+    model, _ = result if named.get("output_loading_info") else (result, None)
+    _apply_liger_kernel_to_instance(model, **switches)
     return result
 
 

@@ -2,50 +2,94 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._recognize.probe import ModuleClass
+from .._runtime.private import submodules_of
+from .families import MODELING_MODULES
+from .head.call import FUSED, UNFUSED
+from .head.forward import ModelOutput, forward_with_loss
+from .head.linear import head_owner, linear_of
 from .integrations import trl
-from .loss import _loss_forward
-from .record import step_of
-from .swap import Forward, Swap
+from .record import is_decoding, step_of
+from .subclass import HIDDEN_BY_DECORATOR, Found, Left, Swap, plain_class
 from .switches import Switches, switches_of
+from .wrappers import can_redecorate
 
 
-def _model_forward(base: Any, switches: Switches, with_loss: bool) -> Forward:
-    def without_loss(self: nn.Module, *inputs: Any, **named: Any) -> Any:
-        return base.forward(self, *inputs, **named)
+@dataclass(frozen=True)
+class ModelSwap(Swap[None]):
+    saved_as = "model"
+    switches: Switches
+    with_loss: bool = False
 
-    inner = _loss_forward(base, not switches.cross_entropy, switches.by_use_kernels) if with_loss else without_loss
+    @property
+    def switch(self) -> str:
+        if not self.with_loss:
+            return "log_probs"
+        return UNFUSED if self.switches.cross_entropy else FUSED
 
-    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return inner(self, *inputs, **named)
-        if switches_of(self) != switches:  # another tool has kept this forward from before an unpatch or a new patch
-            return type(self).forward(self, *inputs, **named)
-        if not isinstance(self, nn.Module):  # a view, inside the step of the model that made it
-            return inner(self, *inputs, **named)
-        with step_of(self):
-            return inner(self, *inputs, **named)
+    def choices(self) -> dict[str, object]:
+        return {"switches": self.switches._asdict(), "with_loss": self.with_loss}
 
-    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
-        base.__setattr__(self, name, value)
-        if name == "forward" and trl.is_head(value):
-            trl.take_over(self, switches)
+    @classmethod
+    def from_choices(cls, choices: Mapping[str, Any]) -> "ModelSwap":
+        return cls(Switches(**choices["switches"]), with_loss=choices["with_loss"])
 
-    @functools.wraps(base.__init__)
-    def __init__(self: nn.Module, *arguments: Any, **named: Any) -> None:
-        """`type(model).from_pretrained(...)` makes a new model, which nobody has patched yet."""
-        if type(self).__bases__ == (base,):
-            self.__class__ = base
-        base.__init__(self, *arguments, **named)
+    def recognize(self, base: ModuleClass) -> Left | None:
+        if not self.with_loss:
+            return None
+        if getattr(inspect.unwrap(base.forward), "__globals__", {}).get("__name__") not in MODELING_MODULES:
+            return Left("its forward is not that of a listed family, so its loss stays")
+        return None if can_redecorate(base.forward) else Left(HIDDEN_BY_DECORATOR)
 
-    vars(forward)["__signature__"] = inspect.signature(inner if with_loss else base.forward)
-    vars(forward)["methods"] = {"__init__": __init__, "__setattr__": __setattr__, "_liger_switches": switches}
-    return forward
+    def attributes(self, base: ModuleClass, facts: None) -> dict[str, object]:
+        switches = self.switches
+
+        def without_loss(self: nn.Module, *inputs: object, **named: object) -> ModelOutput:
+            return base.forward(self, *inputs, **named)
+
+        inner = without_loss
+        if self.with_loss:
+            inner = forward_with_loss(base, fuse=not switches.cross_entropy, keep_logits=switches.by_use_kernels)
+
+        def forward(self: Any, *inputs: object, **named: object) -> ModelOutput:
+            if torch.compiler.is_compiling():
+                return inner(self, *inputs, **named)
+            if switches_of(self) != switches:  # another tool has kept this forward from before a change of the patch
+                return type(self).forward(self, *inputs, **named)
+            is_view = not isinstance(self, nn.Module)  # inside the step of the model that made it
+            if is_view or is_decoding(inputs, named):
+                return inner(self, *inputs, **named)
+            with step_of(self):
+                return inner(self, *inputs, **named)
+
+        @functools.wraps(base.__init__)
+        def __init__(self: nn.Module, *arguments: object, **named: object) -> None:
+            """`type(model).from_pretrained(...)` makes a new model, which nobody has patched yet."""
+            if type(self).__bases__ == (base,):
+                self.__class__ = base
+            base.__init__(self, *arguments, **named)
+
+        def __setattr__(self: nn.Module, name: str, value: Any) -> None:
+            base.__setattr__(self, name, value)
+            if name == "forward" and trl.is_head(value):
+                trl.take_over(self, switches)
+
+        vars(forward)["__signature__"] = inspect.signature(inner if self.with_loss else base.forward)
+        return {"forward": forward, "__init__": __init__, "__setattr__": __setattr__, "_liger_switches": switches}
 
 
-def model_swap(switches: Switches, *, with_loss: bool = False) -> Swap:
-    return Swap("log_probs", _model_forward, (switches, with_loss))
+def find_loss(module: nn.Module, switches: Switches) -> Found:
+    owner = head_owner(module)
+    if owner is None:
+        return None
+    linear = linear_of(submodules_of(owner)["lm_head"])
+    note = f"unfused while {linear}" if isinstance(linear, str) and not switches.cross_entropy else ""
+    swap = ModelSwap(switches, with_loss=True, note=note)
+    return swap.recognize(plain_class(module)) or swap

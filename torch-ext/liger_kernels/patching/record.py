@@ -1,11 +1,11 @@
 """What ran in a step, as the patched forwards note it. Compiled code notes nothing.
 
 A step begins when the outermost patched model is called. It stays the current one after that call, since a trainer may
-apply the head by itself.
+apply the head by itself. Decoding is bound by the host, so a call for one token without gradients is no step.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from .._runtime import why_formula
+from .._runtime import why_reference
 
 #: In a module's place: the one that last called `enter`.
 CALLER = None
@@ -36,6 +36,13 @@ class Step:
 _current: ContextVar[Step | None] = ContextVar("liger_kernels step", default=None)
 #: For each model that was the outermost in a call, its last step in training and its last other one.
 _last_steps: WeakKeyDictionary[nn.Module, dict[bool, Step]] = WeakKeyDictionary()
+
+
+def is_decoding(inputs: Sequence[object], named: Mapping[str, object]) -> bool:
+    """For a call of a transformers model."""
+    tokens = inputs[0] if inputs else named.get("input_ids")
+    tokens = named.get("inputs_embeds") if tokens is None else tokens
+    return not torch.is_grad_enabled() and isinstance(tokens, Tensor) and tokens.dim() > 1 and tokens.shape[1] == 1
 
 
 @contextmanager
@@ -64,30 +71,30 @@ def forget(model: nn.Module) -> None:
     _last_steps.pop(model, None)
 
 
-def _open_step() -> Step | None:
-    """A checkpoint's second forward comes after the step has closed, and adds nothing to it."""
-    step = None if is_compiling() else _current.get()
+def open_step() -> Step | None:
+    """The one that takes notes now. A checkpoint's second forward comes after the step has closed."""
+    step = None if is_dynamo_compiling() else _current.get()
     return step if step is not None and step.is_open else None
 
 
 def enter(module: nn.Module, kernel: str, reason: str) -> None:
     """For a kernel in a function that does not know who calls it. `reason` stands until that function notes more."""
-    if step := _open_step():
+    if step := open_step():
         step.caller = id(module)
         step.notes[step.caller, kernel] = reason
 
 
 def ran(module: nn.Module | None, kernel: str, first: Tensor, *others: Tensor | None) -> None:
-    """The module has given these tensors to that op, which launched its kernel unless they need the formula."""
-    if step := _open_step():
-        step.notes[step.caller if module is CALLER else id(module), kernel] = why_formula(first, *others)
+    """The module has given these tensors to that op, which launched its kernel unless they need the reference."""
+    if step := open_step():
+        step.notes[step.caller if module is CALLER else id(module), kernel] = why_reference(first, *others)
 
 
 def skipped(module: nn.Module | None, kernel: str, reason: str) -> None:
-    if step := _open_step():
+    if step := open_step():
         step.notes[step.caller if module is CALLER else id(module), kernel] = reason
 
 
 def note_head(kernel: str, reason: str | None) -> None:
-    if not is_compiling() and (step := _current.get()):
+    if not is_dynamo_compiling() and (step := _current.get()):
         step.head_notes[kernel] = reason

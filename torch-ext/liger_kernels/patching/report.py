@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._runtime.private import is_compiled_in_place, is_compiled_wrapper
 from .instance import RULES, decide, decide_loss
 from .integrations import trl
 from .record import Step, last_step_in
-from .swap import Left, plain_class, runs_class_forward, swap_of
+from .subclass import Left, plain_class, swap_of
 from .switches import Switches, is_model, model_in, switches_of
+from .wrappers import runs_class_forward
 
 _COMPILED = "torch.compile runs it, and compiled code keeps no record"
 
@@ -58,7 +60,7 @@ def _of_model(model: nn.Module, notes: Notes, step: Step, switches: Switches) ->
     return {kernel: found.reason if isinstance(found, Left) else "the step did not go through its forward"}
 
 
-def _of_silent_module(module: nn.Module, switches: Switches, compiled: bool) -> Notes:
+def _of_silent_module(module: nn.Module, switches: Switches, *, compiled: bool) -> Notes:
     """For a module that noted nothing."""
     if swap := swap_of(module):
         if not runs_class_forward(module):
@@ -74,8 +76,8 @@ def _parts(root: nn.Module, step: Step, switches: Switches) -> Iterator[Part]:
     notes_of: defaultdict[int, Notes] = defaultdict(dict)
     for (module_id, kernel), reason in step.notes.items():
         notes_of[module_id][kernel] = reason
-    compiled = {part for module in root.modules() if module._compiled_call_impl for part in module.modules()}
-    compiled |= {part for module in root.modules() if hasattr(module, "_orig_mod") for part in module.modules()}
+    outermost = (module for module in root.modules() if is_compiled_in_place(module) or is_compiled_wrapper(module))
+    compiled = {part for module in outermost for part in module.modules()}
     served: set[nn.Module] = set()
     for name, module in root.named_modules():
         notes = notes_of[id(module)]
@@ -84,7 +86,7 @@ def _parts(root: nn.Module, step: Step, switches: Switches) -> Iterator[Part]:
             if notes:  # Llama 4 has a whole language model inside, whose head this loss uses
                 served.update(module.children())
         elif not notes:
-            notes = _of_silent_module(module, switches, module in compiled)
+            notes = _of_silent_module(module, switches, compiled=module in compiled)
         for kernel, reason in notes.items():
             yield Part(name, plain_class(module).__name__, kernel, reason)
 

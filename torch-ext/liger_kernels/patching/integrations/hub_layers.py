@@ -8,6 +8,8 @@ from types import MethodType
 
 from torch import nn
 
+from ..wrappers import forward_slot
+
 _NORM_HOOKS = ("RMSNorm", "RMSNormZeroCentered", "RMSNormGated")
 #: Any other layer on an MLP, such as a tiled one, is a choice that the patch would undo.
 _PLAIN_MLP_LAYERS = ("LigerSwiGLUMLP", "LigerGEGLUMLP")
@@ -35,13 +37,17 @@ def gives_way(module: nn.Module, forward: object) -> bool:
 
 
 def has_layer_that_gives_way(module: nn.Module) -> bool:
-    return gives_way(module, vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward"))
+    return gives_way(module, vars(module).get(forward_slot(module)))
+
+
+def with_hooked_functions(module: nn.Module) -> tuple[nn.Module, ...]:
+    """The module, and the hooks of the functions that it calls, such as RoPE."""
+    return module, *vars(module).get("_kernel_funcs", {}).values()
 
 
 def runs_layer(module: nn.Module) -> bool:
     """Whether `kernelize` has given a layer to the module, or to a function that it calls."""
-    hooked = (module, *vars(module).get("_kernel_funcs", {}).values())
-    forwards = (vars(each).get("_old_forward" if "_hf_hook" in vars(each) else "forward") for each in hooked)
+    forwards = (vars(each).get(forward_slot(each)) for each in with_hooked_functions(module))
     return any(isinstance(forward, MethodType) and _layer_of(forward) is not None for forward in forwards)
 
 

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._probe import in_isolation
-from ..._runtime import autocast_dtype, why_formula
+from ..._recognize.probe import examine
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, why_reference
 from ...losses.log_probs import linear_log_probs
-from ...ops._chunks import MAX_BYTES
-from ..linears import PLAIN
+from ...ops.lm_head.chunks import MAX_BYTES
 from ..record import note_head
-from ..swap import alias_for, plain_class, replace_function, twin_of
+from ..subclass import plain_class
 from ..switches import Switches
+from ..wrappers import alias_for, replace_function, twin_of
 from .trl_reference import keep_references_alike
 
 _SEAM = "_ChunkedLogProbFunction"
@@ -93,7 +93,7 @@ def _ours(call: Arguments) -> Results:
     )
 
 
-def _agree(call: Arguments, theirs: Any) -> bool:
+def _agree(call: Arguments, theirs: type[torch.autograd.Function]) -> bool:
     """In every result, and in the gradients of each result that has one."""
     leaves = [tensor for tensor in (call.hidden, call.weight, call.bias) if tensor is not None]
 
@@ -114,7 +114,7 @@ def _agree(call: Arguments, theirs: Any) -> bool:
     return True
 
 
-def _probe(theirs: Any) -> bool:
+def _probe(theirs: type[torch.autograd.Function]) -> bool:
     """Each option on and off, on small CPU tensors."""
     generator = torch.Generator().manual_seed(0)
     hidden, weight, bias = (
@@ -132,12 +132,12 @@ def _probe(theirs: Any) -> bool:
 
 
 @functools.cache
-def _difference(theirs: Any) -> str | None:
+def _difference(theirs: type[torch.autograd.Function]) -> str | None:
     """How TRL's function differs from the one that we know."""
     forward = getattr(theirs, "forward", None)
     if not callable(forward) or tuple(inspect.signature(forward).parameters)[1:] != Arguments._fields:
         return "takes other arguments"
-    return None if in_isolation(_probe, theirs) else "gives other results"
+    return None if examine(_probe, theirs).formula else "gives other results"
 
 
 def _trl() -> str:
@@ -155,7 +155,7 @@ class _StandIn:
             return "another tool has replaced TRL's function"
         if unknown := [name for name in call.outputs if name not in ("log_probs", *_METRICS)]:
             return f"{_trl()} asks for {unknown[0]}, which we do not know"
-        if type(call.weight) not in PLAIN or type(call.hidden) not in PLAIN:
+        if type(call.weight) not in PLAIN_TENSORS or type(call.hidden) not in PLAIN_TENSORS:
             return "the head's weight or input is a tensor subclass"
         if hasattr(call.weight, "ds_id"):
             return "ZeRO-3 shards the head, which only TRL's backward gathers again"
@@ -164,7 +164,7 @@ class _StandIn:
     def apply(self, *arguments: Any) -> Sequence[Tensor | None]:
         call = Arguments(*arguments)
         obstacle = self._obstacle(call)
-        note_head("log_probs", obstacle or why_formula(call.hidden, call.weight))
+        note_head("log_probs", obstacle or why_reference(call.hidden, call.weight))
         return self.namespace[_SEAM].apply(*arguments) if obstacle else _ours(call)
 
 

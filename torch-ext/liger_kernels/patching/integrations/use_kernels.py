@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from ..instance import decide_loss, patch_with, unpatch
-from ..swap import Swap
+from ..subclass import Swap
 from ..switches import Switches, switches_of
+from .hub_layers import with_hooked_functions
 
 _SWITCHES = Switches(by_use_kernels=True)
 _LANGUAGE_MODEL_HOOKS = {"RMSNorm", "RMSNormZeroCentered", "RMSNormGated", "rotary_pos_emb"}
@@ -18,7 +19,7 @@ _HANDLER = "_liger_kernels_on"
 def _gains_from_patch(model: nn.Module) -> bool:
     """transformers kernelizes every model by default. A BERT or a ViT would only lose its second derivatives."""
     for module in model.modules():
-        for hooked in (module, *vars(module).get("_kernel_funcs", {}).values()):
+        for hooked in with_hooked_functions(module):
             if getattr(type(hooked), "kernel_layer_name", None) in _LANGUAGE_MODEL_HOOKS:
                 return True
     return isinstance(decide_loss(model, _SWITCHES), Swap)

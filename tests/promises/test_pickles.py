@@ -1,0 +1,137 @@
+"""What was saved whole opens, and trains to the same values. saved.py describes the files."""
+
+import copy
+import io
+import pickle
+import pickletools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import liger_kernels
+from liger_kernels._register import ImportedLayer
+
+from ..hub.harness import ROOT, SOURCE, python
+from ..oracle import recording
+from ..patching.models import build
+from .saved import MODELS, module_classes, saved_model, saved_modules, train_model, train_module
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+IN_INTERPRETER = liger_kernels._runtime.route(torch.ones(1)) != "reference"
+
+
+def load(name):
+    return torch.load(FORMAT_1 / f"{name}.pt", weights_only=False)
+
+
+def assert_trains_as_before(saved):
+    """On the CPU, where the values were taken. Without the interpreter the references run there."""
+    with recording() as kernels:
+        values = train_model(saved["model"], saved["inputs"])
+    torch.testing.assert_close(values, saved["values"], rtol=1e-4, atol=1e-5)
+    assert len(kernels) == saved["launches"] * IN_INTERPRETER
+
+
+def assert_modules_train_as_before(saved):
+    classes = module_classes(liger_kernels)
+    for path, entry in saved.items():
+        assert type(entry["module"]) is classes[path]
+        for got, want in zip(train_module(entry["module"], entry["inputs"]), entry["values"], strict=True):
+            # Matmuls round differently with another number of threads, so a small element may be far off.
+            assert got.shape == want.shape and (got - want).norm() <= 1e-4 * want.norm() + 1e-5, path
+
+
+@pytest.mark.parametrize("name", [*MODELS, "hub_qwen3"])
+def test_a_model_of_format_1(name):
+    # First, since transformers records a router's logits only for a class that it has built in this process.
+    plain = build(name.removeprefix("hub_"))
+    saved = load(name)
+    assert_trains_as_before(saved)
+    assert list(saved["model"].state_dict()) == list(plain.state_dict())
+    liger_kernels.unpatch(saved["model"])
+    assert [type(module) for module in saved["model"].modules()] == [type(module) for module in plain.modules()]
+
+
+@pytest.mark.parametrize("name", ["modules", "hub_modules"])
+def test_the_modules_of_format_1(name):
+    saved = load(name)
+    assert len(saved) == 53
+    assert_modules_train_as_before(saved)
+
+
+def names_of_ours(value):
+    strings = (argument for _, argument, _ in pickletools.genops(pickle.dumps(value, 2)) if isinstance(argument, str))
+    return {string for string in strings if "liger_kernels" in string}
+
+
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_names_only_restore(name):
+    saved = saved_model(liger_kernels, name)
+    assert names_of_ours(saved) == {"liger_kernels:restore"}
+    assert_trains_as_before(reloaded(saved))
+
+
+def test_the_modules_and_a_registered_layer_name_only_restore():
+    saved, layer = saved_modules(liger_kernels), ImportedLayer(liger_kernels.layers.LigerRMSNorm)
+    assert names_of_ours((saved, layer)) == {"liger_kernels:restore"}
+    assert_modules_train_as_before(reloaded(saved))
+    assert reloaded(layer) == layer
+
+
+class OwnNorm(liger_kernels.LigerRMSNorm):
+    pass
+
+
+def test_a_user_s_subclass_stays_itself():
+    assert type(reloaded(OwnNorm(4))) is type(copy.deepcopy(OwnNorm(4))) is OwnNorm
+
+
+@pytest.mark.parametrize("arguments", [(3, "nn.LigerRMSNorm"), (2, "nn.LigerNothing")])
+def test_a_later_release_s_pickle_is_refused(arguments):
+    with pytest.raises(ValueError, match="upgrade"):
+        liger_kernels.restore(*arguments)
+
+
+def test_a_class_that_has_changed_since_is_restored_plain(monkeypatch):
+    model = build("llama")
+    liger_kernels.patch(model)
+    data, plain = pickle.dumps(model.model.norm), type(build("llama").model.norm)
+    monkeypatch.setattr(plain, "forward", lambda self, x: x.clamp(-1, 1))
+    with pytest.warns(UserWarning, match="restored without its kernels"):
+        assert type(pickle.loads(data)) is plain
+
+
+WITH_ONLY_A_BUILD = """
+import copy, sys, torch
+from pathlib import Path
+sys.path[:] = [path for path in sys.path if not path.endswith("torch-ext")]
+from importlib.util import module_from_spec, spec_from_file_location
+
+name = "_liger_kernels_cpu_0123456789ab"
+spec = spec_from_file_location(name, Path(sys.argv[1]) / "__init__.py")
+sys.modules[name] = build = module_from_spec(spec)
+spec.loader.exec_module(build)
+for file in sys.argv[2:]:
+    saved = torch.load(file, weights_only=False)
+    model = copy.deepcopy(saved["model"])
+    assert type(type(model)._liger_swap).__module__.startswith(name)
+    torch.testing.assert_close(model(**saved["inputs"]).loss, saved["values"][0])
+"""
+
+
+@pytest.mark.slow
+def test_a_hub_build_saves_no_id_and_opens_every_format_by_itself(tmp_path):
+    python(ROOT / "scripts" / "build.py", "--out", tmp_path)
+    variant, ours = tmp_path / "torch-cpu", tmp_path / "hub_qwen3.pt"
+    python("-m", "tests.promises.saved", tmp_path, "--build", variant, path=[SOURCE], cwd=ROOT)
+    for file in ours, tmp_path / "hub_modules.pt":
+        assert not re.search(rb"_liger_kernels_", file.read_bytes())
+    assert_trains_as_before(torch.load(ours, weights_only=False))
+    python("-c", WITH_ONLY_A_BUILD, variant, ours, FORMAT_1 / "qwen3.pt", FORMAT_1 / "hub_qwen3.pt", cwd=tmp_path)

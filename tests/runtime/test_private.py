@@ -1,0 +1,183 @@
+"""Each private name of torch and Triton does what `_runtime/private.py` says, and no other file has one."""
+
+import ast
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import liger_kernels
+from liger_kernels._runtime import private
+from liger_kernels._runtime.language import INTERPRETED
+
+PACKAGE = Path(liger_kernels.__file__).parent
+
+
+def private_uses(source):
+    """Attributes and strings that are private names of torch or Triton, and imports from private modules."""
+    owners = torch, torch.Tensor, nn.Module(), nn.modules.module, forward_ad, torch.overrides, torch.ops.aten
+    owners += (importlib.import_module("triton.runtime.interpreter"),)
+    names = {name for owner in owners for name in dir(owner) if name.startswith("_") and not name.endswith("__")}
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) if name in names:
+                yield name
+            case ast.ImportFrom(module=str(path), level=0) | ast.alias(name=path) if "._" in path:
+                yield path
+
+
+def test_no_other_file_uses_one():
+    found = {str(file.relative_to(PACKAGE)): set(private_uses(file.read_text())) for file in PACKAGE.rglob("*.py")}
+    assert {"_C", "_modules", "_forward_hooks", "torch.utils._pytree"} <= found.pop("_runtime/private.py")
+    assert {file: names for file, names in found.items() if names} == {}
+
+
+def test_each_has_a_test():
+    names = [name for name in vars(private) if name.isupper() and not name.startswith("_")]
+    names += [name for name, value in vars(private).items() if inspect.isfunction(value) and name != "import_module"]
+    source = Path(__file__).read_text()
+    assert [name for name in names if f"private.{name}" not in source] == []
+
+
+def test_forward_mode():
+    with forward_ad.dual_level():
+        assert private.in_forward_mode()
+    assert not private.in_forward_mode()
+
+
+class Doubled(torch.autograd.Function):
+    """Its backward notes whether the graph is retained."""
+
+    retained = None
+
+    @staticmethod
+    def forward(x):
+        return 2 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, dy):
+        Doubled.retained = private.retains_graph()
+        return 2 * dy
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_function_is_applied_and_knows_if_its_graph_stays(retain):
+    x = torch.ones((), requires_grad=True)
+    private.apply_directly(Doubled, [x]).backward(retain_graph=retain)
+    assert (x.grad, Doubled.retained) == (2, retain)
+    assert torch.func.grad(lambda x: private.apply_directly(Doubled, [x]))(torch.ones(())) == 2
+
+
+def test_a_checkpoint_is_noticed():
+    seen = [private.is_checkpointed()]
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(private.is_checkpointed()), x, use_reentrant=False)
+    assert seen == [False, True]
+
+
+def test_what_a_dispatch_mode_sees():
+    seen = []
+
+    class Watch(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 3)
+    with Watch():
+        x.double(), x.T.reshape(-1)
+    assert private.TO_COPY in seen
+    assert {op.overloadpacket.__name__ for op in seen if op.__name__.startswith("_")} <= set(private.SMOOTH_OPS)
+
+
+def test_a_tensor_without_data():
+    class Ones(torch.Tensor):
+        __torch_function__ = private.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            result = op(*private.tree_map_only(cls, lambda x: torch.ones(x.shape), args))
+            return private.return_and_correct_aliasing(op, args, {}, args[0]) if op.__name__ == "t_.default" else result
+
+    x = private.tensor_without_data(Ones, (2, 3), torch.float32, torch.device("cpu"))
+    assert type(x.sum()) is torch.Tensor and x.sum() == 6
+    assert x.t_().shape == (3, 2)
+
+
+def test_versions_and_views():
+    x = torch.ones(4)
+    before = private.version_of(x)
+    assert private.version_of(x.add_(1)) > before
+    assert private.is_view(x[1:]) and not private.is_view(x)
+
+
+def test_an_assertion():
+    private.assert_on_device(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="not fine"):
+        private.assert_on_device(torch.tensor(False), "not fine")
+
+
+def test_softmax_backward():
+    x, dy = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+    y = x.softmax(0)
+    torch.testing.assert_close(private.softmax_backward(dy, y, 0), torch.autograd.grad(y, x, dy)[0])
+
+
+def test_function_modes_and_linear():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert private.torch_function_modes() == [mode]
+    assert private.torch_function_modes() == []
+    assert private.is_builtin_linear(F.linear) and not private.is_builtin_linear(torch.mm)
+
+
+def test_a_module_s_tables():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False))
+    assert private.submodules_of(model) == {"0": model[0]}
+    assert private.parameters_of(model[0]) == {"weight": model[0].weight, "bias": None}
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_hooks(kind):
+    module = nn.Identity()
+    assert not (private.has_hooks(module) or private.hooks_of(module) or private.has_global_hooks())
+    assert private.is_bare(module)
+    getattr(module, f"register_{kind}_hook")(print)
+    assert not private.is_bare(module)
+    assert private.has_hooks(module) and private.hooks_of(module) == [print]
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert private.has_global_hooks() and not private.is_bare(nn.Identity())
+
+
+def test_compiled_modules():
+    module = nn.Identity()
+    assert not (private.is_compiled_in_place(module) or private.is_compiled_wrapper(module))
+    assert private.is_compiled_wrapper(torch.compile(module))
+    module.compile()
+    assert private.is_compiled_in_place(module) and not private.is_bare(module)
+
+
+@pytest.mark.gpu
+def test_the_current_device_and_stream(device):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.cuda_device_getter()() == device.index
+        assert private.cuda_stream_getter()(device.index) == stream.cuda_stream
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="for Triton's interpreter")
+def test_the_interpreter_calls_what_is_wrapped(monkeypatch):
+    interpreter, calls = importlib.import_module("triton.runtime.interpreter"), set()
+    for name, wrap in ("_patch_lang", private.wrap_language_patch), ("_patch_lang_tensor", private.wrap_tensor_patch):
+        monkeypatch.setattr(interpreter, name, getattr(interpreter, name))  # to be put back
+        wrap(lambda plain, name=name: lambda *arguments: calls.add(name) or plain(*arguments))
+    liger_kernels.rms_norm(torch.ones(1, 4))
+    assert calls == {"_patch_lang", "_patch_lang_tensor"}

@@ -1,0 +1,60 @@
+"""What a pickle of one of our objects holds: a call of `liger_kernels.restore`, with a stable name and plain values.
+
+It names neither a file of this package nor the id under which a Hub build was loaded. `_format_1.py` opens the pickles
+that did. This file imports nothing else of the package.
+"""
+
+import copyreg
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+FORMAT = 2
+Reduction = tuple[Callable[..., Any], tuple[object, ...], object]
+_MAKERS: dict[str, Callable[..., object]] = {}
+
+
+def restore(format: int, name: str, *arguments: Any) -> object:
+    """What `pickle` and `torch.load` call to make one of our modules, or a patched one, before they fill it."""
+    if format != FORMAT or name not in _MAKERS:
+        raise ValueError(f"this liger_kernels cannot restore {name!r} of format {format!r}: upgrade it")
+    return _MAKERS[name](*arguments)
+
+
+class _Restore:
+    """`restore` of this copy of the package for `copy.deepcopy`, and in a pickle that of whichever copy loads it."""
+
+    __call__ = staticmethod(restore)
+
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
+        return pkgutil.resolve_name, ("liger_kernels:restore",)
+
+
+_RESTORE = _Restore()
+
+
+def register(name: str, make: Callable[..., object]) -> None:
+    """Once released, the name stays, and `make` goes on taking the same arguments."""
+    _MAKERS[name] = make
+
+
+def reduction(name: str, *arguments: object, state: object = None) -> Reduction:
+    """For a `__reduce__`."""
+    return _RESTORE, (FORMAT, name, *arguments), state
+
+
+def _reduce_module(name: str, module: nn.Module) -> Reduction:
+    return reduction(name, state=module.__getstate__())
+
+
+def register_modules(path: str, namespace: ModuleType) -> None:
+    """Each public module class is saved under its public name. A user's subclass is saved as any other class."""
+    for name in namespace.__all__:
+        cls = getattr(namespace, name)
+        if isinstance(cls, type) and issubclass(cls, nn.Module):
+            register(f"{path}.{name}", partial(object.__new__, cls))
+            copyreg.pickle(cls, partial(_reduce_module, f"{path}.{name}"))

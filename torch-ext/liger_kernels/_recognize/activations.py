@@ -1,0 +1,79 @@
+"""Which of the kernels' activations a module or a class is. Every answer is `glu`'s name for it."""
+
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.private import is_bare
+from ..ops._shared.activations import ACTIVATIONS
+from .hooks import is_watched
+from .probe import (
+    OTHER_DTYPE,
+    ModuleClass,
+    UnknownForward,
+    home_of,
+    noise,
+    once_for_each_class,
+    original_function,
+    run,
+    same,
+    stand_in,
+)
+
+_KNOWN_MODULES = ("torch.nn.modules.activation", "transformers.activations")
+_KNOWN_CLASSES = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
+    "ReLUSquaredActivation": "relu2",
+    "Sigmoid": "sigmoid",
+}
+#: By the name in a transformers config.
+ACTIVATION_KEYS = {name: name for name in ("silu", "gelu", "quick_gelu", "sigmoid")} | {
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def _probe(cls: ModuleClass) -> str | None:
+    function = original_function(cls)
+    module_name, class_name = home_of(function or cls.forward)
+    if module_name in _KNOWN_MODULES and class_name in _KNOWN_CLASSES:
+        return _KNOWN_CLASSES[class_name]
+
+    def trial(x: Tensor) -> Tensor:
+        return run(function, x) if function else run(cls.forward, stand_in(cls), x)
+
+    if trial(noise(2, 8, dtype=torch.bfloat16)).dtype != torch.bfloat16:
+        raise UnknownForward(OTHER_DTYPE)
+    x = noise(3, 5, 16)
+    return next((name for name, formula in ACTIVATIONS.items() if same(trial(x), formula(x), x)), None)
+
+
+examine_activation = once_for_each_class(_probe)
+
+
+def _has_unknown_forward(module: nn.Module) -> bool:
+    """One from accelerate or from kernels computes the same as the class's."""
+    is_layer = hasattr(type(module), "kernel_layer_name") and isinstance(module.forward, MethodType)
+    return "forward" in module.__dict__ and "_hf_hook" not in module.__dict__ and not is_layer
+
+
+def activation_of(function: object) -> str | None:
+    """For an activation module of torch or transformers, if nobody has hooked it."""
+    if function is nn.functional.silu:
+        return "silu"
+    cls = type(function)
+    if cls.__module__ not in _KNOWN_MODULES or not isinstance(function, nn.Module):
+        return None
+    if not is_bare(function) and (is_watched(function) or _has_unknown_forward(function)):
+        return None
+    if cls is nn.GELU:
+        return "gelu_tanh" if function.approximate == "tanh" else "gelu"
+    return _KNOWN_CLASSES.get(cls.__name__)

@@ -1,0 +1,43 @@
+"""Whether calling a module does more than its class's forward. A fusion that skips the call would lose that."""
+
+from torch import nn
+
+from .._runtime import private
+from .._runtime.private import Hook
+
+# Their hooks only fetch and release parameters. ZeRO-3 puts them on every module.
+_MOVERS = (
+    "torch.distributed.fsdp.",
+    "deepspeed.runtime.zero.",
+    "deepspeed.utils.nvtx",
+    "trl.models.activation_offloading",
+)
+
+
+def _origin(hook: Hook) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""  # FSDP1's are partial functions
+
+
+def only_moves_parameters(hook: Hook) -> bool:
+    return _origin(hook).startswith(_MOVERS)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook, its own or a global one, may read or change what the module computes."""
+    if private.has_hooks(module):
+        for hook in private.hooks_of(module):
+            if not only_moves_parameters(hook):
+                return True
+    return private.has_global_hooks()
+
+
+def attachment(module: nn.Module, *, harmless: str | None = None) -> str | None:
+    """What a call runs beside the class's forward, other than hooks from the Python module that is `harmless`."""
+    if private.has_hooks(module) and not all(_origin(hook) == harmless for hook in private.hooks_of(module)):
+        return "has a hook"
+    own = module.__dict__
+    if "forward" in own:
+        return "has a hook of accelerate's" if "_hf_hook" in own else "has a forward of its own"
+    if private.is_compiled_in_place(module):
+        return "is compiled by itself"
+    return "is seen by a global hook" if private.has_global_hooks() else None

@@ -1,0 +1,108 @@
+"""Which RMSNorm a class's forward is."""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.private import parameters_of
+from ..ops.norm.reference import Norm, NormOptions, Rounding, reference
+from .probe import OTHER_DTYPE, ModuleClass, UnknownForward, noise, once_for_each_class, run, same, stand_in
+
+BF16, FP32 = torch.bfloat16, torch.float32
+EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
+_EPS = 0.3  # large enough to show in the result
+
+
+class NormFormula(NamedTuple):
+    eps_name: str  #: the module's attribute
+    has_weight: bool = True
+    weight_offset: float = 0.0
+    rounding: Rounding = "llama"
+    promotes: bool = False  #: whether a wider weight widens the result
+    gated: bool = False
+    activation_name: str | None = None  #: the attribute that names the gate's activation; by default it is SiLU
+
+    def of(self, module: nn.Module, dtype: torch.dtype | None, activation: str = "silu") -> Norm:
+        """What this module, as it is now, does to an input of that dtype."""
+        weight = out_dtype = None
+        if self.has_weight:
+            weight = parameters_of(module).get("weight")
+            if weight is None:  # FSDP1 replaces parameters with plain attributes
+                weight = getattr(module, "weight")  # noqa: B009
+            if self.promotes and weight is not None and dtype is not None and weight.dtype != dtype:
+                out_dtype = torch.promote_types(weight.dtype, dtype)
+        eps = getattr(module, self.eps_name)
+        return Norm(weight, NormOptions(eps, self.weight_offset, self.rounding, out_dtype, activation))
+
+
+class _Trial:
+    """One run of the class's forward."""
+
+    def __init__(
+        self,
+        cls: ModuleClass,
+        settings: dict[str, bool],
+        shape: tuple[int, ...],
+        *,
+        dtype: torch.dtype = FP32,
+        weight_dtype: torch.dtype = FP32,
+        activation: str = "silu",
+    ) -> None:
+        self.x, self.activation = noise(*shape, dtype=dtype), activation
+        self.gate = noise(*shape, dtype=dtype, seed=2) if len(inspect.signature(cls.forward).parameters) == 3 else None
+        self.read: set[str] = set()
+        weight = noise(shape[-1], dtype=weight_dtype, seed=1)
+        module = stand_in(
+            cls, self.read, weight=weight, activation=activation, **dict.fromkeys(EPS_NAMES, _EPS), **settings
+        )
+        self.got: Tensor = (
+            run(cls.forward, module, self.x) if self.gate is None else run(cls.forward, module, self.x, self.gate)
+        )
+        self.weight = weight if "weight" in self.read else None
+
+    def ours(self, weight_offset: float, rounding: Rounding = "gemma") -> Tensor:
+        options = NormOptions(_EPS, weight_offset, rounding, out_dtype=self.got.dtype, activation=self.activation)
+        return reference(self.x, self.weight, options, gate=self.gate)
+
+    def agrees(self, weight_offset: float) -> bool:
+        inputs = [tensor for tensor in (self.x, self.weight, self.gate) if tensor is not None]
+        return same(self.got, self.ours(weight_offset), *inputs)
+
+    def equal_elements(self, weight_offset: float, rounding: Rounding) -> int:
+        return int((self.got == self.ours(weight_offset, rounding)).sum())
+
+
+def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | None:
+    """`with_scale` is the module's attribute of that name, by which some classes have a weight or none."""
+    settings = {} if with_scale is None else {"with_scale": with_scale}
+    first = _Trial(cls, settings, (3, 16))
+    eps_names = first.read.intersection(EPS_NAMES)
+    if len(eps_names) != 1:
+        raise UnknownForward(f"it does not take its eps from one of the attributes {', '.join(EPS_NAMES)}")
+    offset = next((offset for offset in (0.0, 1.0) if first.agrees(offset)), None)
+    names_activation = "activation" in first.read
+    if offset is None:
+        return None
+    if not _Trial(cls, settings, (2, 3, 5, 24), activation="sigmoid" if names_activation else "silu").agrees(offset):
+        return None
+
+    narrow = _Trial(cls, settings, (8, 64), dtype=BF16, weight_dtype=BF16)
+    rounds_like_llama = narrow.equal_elements(offset, "llama") >= narrow.equal_elements(offset, "gemma")
+    with_wide_weight = _Trial(cls, settings, (2, 16), dtype=BF16).got.dtype
+    with_wide_input = _Trial(cls, settings, (2, 16), weight_dtype=BF16).got.dtype
+    if narrow.got.dtype != BF16 or with_wide_input != FP32 or with_wide_weight not in (BF16, FP32):
+        raise UnknownForward(OTHER_DTYPE)
+    return NormFormula(
+        eps_name=eps_names.pop(),
+        has_weight=first.weight is not None,
+        weight_offset=offset,
+        rounding="llama" if rounds_like_llama else "gemma",
+        promotes=with_wide_weight == FP32,
+        gated=first.gate is not None,
+        activation_name="activation" if names_activation else None,
+    )
+
+
+examine_norm = once_for_each_class(_probe)

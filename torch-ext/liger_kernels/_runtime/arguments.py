@@ -1,0 +1,63 @@
+"""Checks of arguments. Each error names the argument, which is why they are passed by keyword."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from .layout import Layout, TensorLike
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def require(**tensors: object) -> None:
+    """For those arguments that `check_floats` would let be None."""
+    for name, tensor in tensors.items():
+        if tensor is None:
+            raise TypeError(f"{name} must be a tensor, not None")
+
+
+def check_floats(**tensors: object) -> None:
+    """The first is a floating-point tensor with at least one axis; so are the others, on its device, or None."""
+    first, device = next(iter(tensors)), None
+    for name, tensor in tensors.items():
+        if tensor is None and name != first:
+            continue
+        if not isinstance(tensor, (torch.Tensor, Layout)):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.dtype not in FLOATS:
+            raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}")
+        if len(tensor.shape) == 0:
+            raise ValueError(f"{name} must have at least one axis")
+        if name == first:
+            device = tensor.device
+        elif tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first} is on {device}")
+
+
+def check_shape(shape: Sequence[int], **tensors: TensorLike | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tuple(tensor.shape) != tuple(shape):
+            raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def check_choice(choices: Collection[object], **options: object) -> None:
+    for name, value in options.items():
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_count(name: str, value: object, *, least: int = 1) -> int:
+    if not isinstance(value, int) or not least <= value < 2**31:
+        raise ValueError(f"{name} must be an int of at least {least}, not {value!r}")
+    return value
+
+
+def check_number(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, closed: bool = True
+) -> None:
+    """A tensor will not do: a number is fixed in a cached plan, where it gets neither updates nor a gradient."""
+    if not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (low <= value <= high and -math.inf < value < math.inf) or (value == low and not closed):
+        raise ValueError(f"{name} must be finite and in {'[' if closed else '('}{low}, {high}], not {value}")

@@ -1,0 +1,95 @@
+"""A tensor without its data. Checks and plans are functions of layouts, so a call costs them a dictionary lookup."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args, overload
+
+import torch
+from torch import Tensor
+
+Parameters = ParamSpec("Parameters")
+Plan = TypeVar("Plan")
+_clear_caches: list[Callable[[], None]] = []
+
+
+class Layout(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def n_rows(self) -> int:
+        """With all axes but the last seen as one."""
+        return math.prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def is_contiguous(self) -> bool:
+        return _even_stride(self) == self.width
+
+
+TensorLike = Tensor | Layout
+
+
+@overload
+def layout(tensor: Tensor) -> Layout: ...
+@overload
+def layout(tensor: None) -> None: ...
+def layout(tensor: Tensor | None) -> object:
+    """An argument for a `planned` function. It is a plain tuple on the way there, which is far quicker to make."""
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+def planned(function: Callable[Parameters, Plan]) -> Callable[Parameters, Plan]:
+    """Caches a function of layouts, options and the chip, until `forget_plans`. Layouts are passed by position."""
+    hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    takes_layout = [Layout in (hint, *get_args(hint)) for hint in hints]
+
+    @functools.lru_cache(maxsize=4096)
+    def cached(*arguments: Any, **named: Any) -> Plan:
+        pairs = zip(arguments, takes_layout, strict=False)
+        values: Any = [Layout(*value) if is_layout and value is not None else value for value, is_layout in pairs]
+        return function(*values, **named)
+
+    _clear_caches.append(cached.cache_clear)
+    return cast(Callable[Parameters, Plan], cached)
+
+
+def forget_plans() -> None:
+    for clear in _clear_caches:
+        clear()
+
+
+def _even_stride(tensor: Layout) -> int | None:
+    """The distance between rows, or None if they are not evenly spaced or not contiguous."""
+    shape, strides = tensor.shape, tensor.strides
+    if shape[-1] > 1 and strides[-1] != 1:
+        return None
+    axes = [(size, stride) for size, stride in zip(shape[:-1], strides, strict=False) if size != 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
+        return None
+    return next((stride for _, stride in reversed(axes)), tensor.width)
+
+
+def uneven_rows(*tensors: Layout | None) -> list[int]:
+    """For a `Launch`'s `copy`: the positions of the tensors that a kernel cannot read as a matrix."""
+    return [i for i, tensor in enumerate(tensors) if tensor is not None and _even_stride(tensor) is None]
+
+
+def row_stride(tensor: Layout | None) -> int:
+    """The distance between rows as a kernel sees them, which is after the copy of `uneven_rows`. 0 for None."""
+    if tensor is None:
+        return 0
+    stride = _even_stride(tensor)
+    return tensor.width if stride is None else stride
+
+
+def widest_itemsize(*tensors: Layout | None) -> int:
+    return max(tensor.dtype.itemsize for tensor in tensors if tensor is not None)

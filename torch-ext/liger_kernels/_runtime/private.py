@@ -1,0 +1,190 @@
+"""Every private name of torch and Triton that the package uses, each with the reason why no public one will do.
+
+tests/runtime/test_private.py tests each, and fails if another file uses one. How Triton calls its launcher is private
+too, though its names are not: short_cut.py has that for each release.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+# torch documents these for tensor subclasses and dispatch modes, but exports them from private modules alone.
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+Hook = Callable[..., object]
+
+# Autograd
+
+
+def in_forward_mode() -> bool:
+    """The public way, `unpack_dual`, would have to be asked about each tensor."""
+    return forward_ad._current_level >= 0
+
+
+def apply_directly(function: Any, arguments: Sequence[object]) -> Any:
+    """`function.apply`, whose Python half serves only torch.func, and costs a third of a node's time."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)
+
+
+def is_checkpointed() -> bool:
+    """Whether this runs under non-reentrant checkpointing. torch 2.7 tells only if anything packs saved tensors."""
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if hooks is None:
+            return False
+        pack, _ = hooks
+        return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def retains_graph() -> bool:
+    """For a backward: whether it may be run again. A Function is not told."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+# Tensors
+
+#: What `Tensor.to` and `reshape` and `F.rms_norm` become for a dispatch mode.
+TO_COPY = torch.ops.aten._to_copy.default
+SMOOTH_OPS = ("_to_copy", "_unsafe_view", "_fused_rms_norm")
+#: For a subclass that has `__torch_dispatch__`. Without it, torch would turn every result into that subclass.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_data(cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass that claims a device, and holds no memory there."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with each change in place. Autograd checks it only for what it saves itself."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    """In autograd's sense, which forbids changing such a result of a Function in place."""
+    return tensor._is_view()
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The only assertion for which the host does not wait."""
+    torch._assert_async(condition, message)
+
+
+def softmax_backward(dy: Tensor, y: Tensor, axis: int) -> Tensor:
+    """In one kernel, where the formula takes four."""
+    return torch._softmax_backward_data(dy, y, axis, y.dtype)
+
+
+def torch_function_modes() -> list[torch.overrides.TorchFunctionMode]:
+    """Those that are active. A fusion would hide its matmuls from them."""
+    return torch.overrides._get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else []
+
+
+def is_builtin_linear(function: object) -> bool:
+    """Whether `F.linear` is still torch's. DeepSpeed replaces it, perhaps before this package is imported."""
+    return function is torch._C._nn.linear
+
+
+# Modules
+
+_GLOBAL_HOOKS = (
+    nn.modules.module._global_forward_pre_hooks,
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_backward_pre_hooks,
+    nn.modules.module._global_backward_hooks,
+)
+
+
+def submodules_of(module: nn.Module) -> Mapping[str, Any]:
+    """By name. `nn.Module.__getattr__` takes ten times as long, which shows in decoding."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """The module's own, by name, for the same reason."""
+    return module._parameters
+
+
+def has_global_hooks() -> bool:
+    """torch lets hooks be added and removed, but not listed. A fusion would skip them."""
+    before_forward, after_forward, before_backward, after_backward = _GLOBAL_HOOKS
+    return bool(before_forward or after_forward or before_backward or after_backward)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own = module.__dict__
+    return bool(
+        own["_forward_pre_hooks"] or own["_forward_hooks"] or own["_backward_pre_hooks"] or own["_backward_hooks"]
+    )
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call runs the class's forward and nothing else. It is asked a dozen times for each layer and token."""
+    own, (before_forward, after_forward, before_backward, after_backward) = module.__dict__, _GLOBAL_HOOKS
+    return not (
+        own["_forward_pre_hooks"]
+        or own["_forward_hooks"]
+        or own["_backward_pre_hooks"]
+        or own["_backward_hooks"]
+        or "forward" in own
+        or own.get("_compiled_call_impl") is not None
+        or before_forward
+        or after_forward
+        or before_backward
+        or after_backward
+    )
+
+
+def hooks_of(module: nn.Module) -> list[Hook]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, which leaves no other trace."""
+    return module.__dict__.get("_compiled_call_impl") is not None
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this one. Its class is private too."""
+    return "_orig_mod" in module._modules
+
+
+# Launching. The public forms check the driver and build a Stream object, which takes as long as the launch itself.
+
+
+def cuda_device_getter() -> Callable[[], int]:
+    return torch._C._cuda_getDevice
+
+
+def cuda_stream_getter() -> Callable[[int], int]:
+    """From a device's index to the address of its current stream."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+# Triton's interpreter, which has no other place to be repaired in
+
+
+def wrap_language_patch(wrap: Callable[[Any], object]) -> None:
+    """Replaces the function that turns `triton.language` into NumPy for a kernel or a helper."""
+    interpreter: Any = import_module("triton.runtime.interpreter")
+    interpreter._patch_lang = wrap(interpreter._patch_lang)
+
+
+def wrap_tensor_patch(wrap: Callable[[Any], object]) -> None:
+    """Replaces the function that gives `tl.tensor` its conversions to Python's numbers."""
+    interpreter: Any = import_module("triton.runtime.interpreter")
+    interpreter._patch_lang_tensor = wrap(interpreter._patch_lang_tensor)

@@ -1,0 +1,93 @@
+"""Autograd wants a node's tensors as flat arguments. This flattens them, so that no node counts positions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _runtime as rt
+from ..ops.norm.reference import NormOptions
+from .projection import Projection
+
+#: Records whose fields are tensors, None or projections.
+Inputs = TypeVar("Inputs", bound=NamedTuple)
+Saved = TypeVar("Saved", bound=NamedTuple)
+
+
+class Node(ABC, Generic[Inputs, Saved]):
+    """One call of a fusion. Its attributes are that call's options, and hold no tensor."""
+
+    _function: ClassVar[type[torch.autograd.Function]]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._function = type(cls.__name__, (_Flattened,), {})  # a profile then shows the node's own name
+
+    @abstractmethod
+    def forward(self, inputs: Inputs) -> tuple[Tensor | tuple[Tensor, ...], Saved]:
+        """The outputs, and what the backward reads."""
+
+    @abstractmethod
+    def backward(self, saved: Saved, output_grads: tuple[Tensor, ...]) -> NamedTuple:
+        """A record with the inputs' field names: a tensor's gradient, or a projection's `parameter_grads`."""
+
+    def __call__(self, inputs: Inputs) -> Any:
+        return rt.apply(self._function, self, inputs, *_tensors_of(inputs))
+
+
+def _tensors_of(record: tuple[Any, ...]) -> list[Tensor | None]:
+    tensors: list[Tensor | None] = []
+    for field in record:
+        if field is None or isinstance(field, Tensor):
+            tensors.append(field)
+        else:
+            tensors += field.parameters()
+    return tensors
+
+
+class _State(NamedTuple):
+    node: Node[Any, Any]
+    input_names: tuple[str, ...]
+    saved_record: Callable[..., NamedTuple]
+    #: For each of its fields, what takes that from the saved tensors.
+    builders: list[Callable[[Iterator[Any]], object]]
+
+
+class _Flattened(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: rt.Context[_State], node: Node[Any, Any], inputs: NamedTuple, *_: Tensor | None) -> object:
+        outputs, saved = node.forward(inputs)
+        ctx.save_for_backward(*_tensors_of(saved))
+        builders = [next if field is None or isinstance(field, Tensor) else field.builder() for field in saved]
+        ctx.state = _State(node, inputs._fields, type(saved), builders)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: rt.Context[_State], *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        rt.first_order_only("a fused layer")
+        state, tensors = ctx.state, iter(ctx.saved_tensors)
+        saved = state.saved_record(*[build(tensors) for build in state.builders])
+        grads = state.node.backward(saved, output_grads)
+        flat: list[Tensor | None] = [None, None]  # for the node and the record
+        for name in state.input_names:
+            grad = getattr(grads, name)
+            flat += (grad,) if grad is None or isinstance(grad, Tensor) else grad
+        return tuple(flat)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def gains_from_node(x: Tensor, others: tuple[Tensor | None, ...], projections: tuple[Projection, ...]) -> bool:
+    """A compiler makes its own nodes, and where only the projections want gradients, autograd keeps less."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return rt.route(x, *others) == rt.AUTOGRAD and rt.route(x, *_tensors_of(projections)) != rt.REFERENCE
+
+
+def feeding_matmuls(options: NormOptions, autocast_dtype: torch.dtype | None) -> NormOptions:
+    """Under autocast, a norm writes the matmuls' dtype at once."""
+    return options if autocast_dtype is None else options._replace(out_dtype=autocast_dtype)

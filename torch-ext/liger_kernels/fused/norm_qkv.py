@@ -1,0 +1,67 @@
+"""An RMSNorm with the linear layers behind it: attention's q, k and v."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .. import _runtime as rt
+from ..ops.norm import passes as norm_passes
+from ..ops.norm.op import norm
+from ..ops.norm.passes import NormSaved, NormWanted
+from ..ops.norm.reference import Norm, NormOptions
+from .node import Node, as_rows, feeding_matmuls, gains_from_node
+from .projection import ParameterGrads, Projection
+
+
+class _Inputs(NamedTuple):
+    x: Tensor
+    norm_weight: Tensor | None
+    qkv: Projection
+
+
+class _Saved(NamedTuple):
+    x: Tensor
+    norm_weight: Tensor | None
+    norm_stats: Tensor | None
+    qkv: Projection
+
+
+class _Grads(NamedTuple):
+    x: Tensor
+    norm_weight: Tensor | None
+    qkv: ParameterGrads
+
+
+@dataclass
+class NormQKV(Node[_Inputs, _Saved]):
+    """x is also the first output, so that the residual's gradient comes here to be added in the norm's kernel."""
+
+    options: NormOptions
+
+    def forward(self, inputs: _Inputs) -> tuple[tuple[Tensor, ...], _Saved]:
+        normed = norm_passes.forward(inputs.x, inputs.norm_weight, self.options, keep_stats=True)
+        # Autograd would not let the caller change an output in place if that were a view.
+        outputs = [y.detach() if rt.private.is_view(y) else y for y in inputs.qkv.forward(normed.output)]
+        return (inputs.x, *outputs), _Saved(inputs.x, inputs.norm_weight, normed.stats, inputs.qkv)
+
+    def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
+        residual_grad, *qkv_grads = output_grads
+        qkv_grads = [as_rows(grad) for grad in qkv_grads]
+        of_norm = norm_passes.backward(
+            NormSaved(saved.x, saved.norm_weight, saved.norm_stats),
+            saved.qkv.input_grad(qkv_grads),
+            self.options,
+            NormWanted(weight_grad=rt.wants_grad(saved.norm_weight), output=saved.qkv.needs_input()),
+            summed_grad=residual_grad,
+        )
+        return _Grads(of_norm.input, of_norm.weight, qkv=saved.qkv.parameter_grads(of_norm.output, qkv_grads))
+
+
+def norm_qkv(x: Tensor, rms: Norm, qkv: Projection) -> tuple[Tensor, ...]:
+    """x, to serve as the residual from here on, then each linear layer's output for the norm of x."""
+    if not gains_from_node(x, (rms.weight,), (qkv,)):
+        return x, *qkv.forward(norm(x, rms.weight, rms.options))
+    dtype = rt.autocast_dtype(x.device)
+    node = NormQKV(feeding_matmuls(rms.options, dtype))
+    return node(_Inputs(x, rms.weight, qkv if dtype is None else qkv.autocast(dtype)))

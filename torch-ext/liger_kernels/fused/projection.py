@@ -1,0 +1,97 @@
+"""What a node needs from the linear layers that it multiplies by."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _runtime as rt
+
+#: One for each of a projection's `parameters`, in their order. None where no gradient is wanted.
+ParameterGrads = Sequence[Tensor | None]
+
+
+class Projection(Protocol):
+    """Linear layers that share an input, such as q, k and v. Inputs and gradients of the backward are matrices."""
+
+    def parameters(self) -> tuple[Tensor | None, ...]:
+        """Every tensor that it holds."""
+
+    def builder(self) -> Callable[[Iterator[Any]], "Projection"]:
+        """A function that makes it again, by taking its parameters from an iterator. It holds no tensor itself."""
+
+    def autocast(self, dtype: torch.dtype) -> "Projection":
+        """The same layers, with their matmuls in that dtype."""
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """Each layer's output."""
+
+    def input_grad(self, output_grads: Sequence[Tensor], *, out: Tensor | None = None) -> Tensor: ...
+
+    def needs_input(self) -> bool:
+        """Whether `parameter_grads` reads x."""
+
+    def parameter_grads(
+        self, x: Tensor | None, output_grads: Sequence[Tensor], *, add_to: ParameterGrads | None = None
+    ) -> ParameterGrads:
+        """`add_to` is the result for other rows, which is changed in place."""
+
+
+class Dense(NamedTuple):
+    """A `Projection` of plain `nn.Linear` layers."""
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor | None, ...]
+
+    def parameters(self) -> tuple[Tensor | None, ...]:
+        return self.weights + self.biases
+
+    def builder(self) -> Callable[[Iterator[Any]], "Dense"]:
+        return partial(_dense_from, len(self.weights))
+
+    def autocast(self, dtype: torch.dtype) -> "Dense":
+        return self.builder()(None if tensor is None else tensor.to(dtype) for tensor in self.parameters())
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [F.linear(x, weight, bias) for weight, bias in zip(self.weights, self.biases, strict=True)]
+
+    def input_grad(self, output_grads: Sequence[Tensor], *, out: Tensor | None = None) -> Tensor:
+        (first_grad, first_weight), *others = zip(output_grads, self.weights, strict=True)
+        total = torch.mm(first_grad, first_weight, out=out)
+        for grad, weight in others:
+            rt.add_product(total, grad, weight)
+        return total
+
+    def needs_input(self) -> bool:
+        return any(weight.requires_grad for weight in self.weights)
+
+    def parameter_grads(
+        self, x: Tensor | None, output_grads: Sequence[Tensor], *, add_to: ParameterGrads | None = None
+    ) -> ParameterGrads:
+        totals = iter(add_to or ())
+        grads: list[Tensor | None] = []
+        for weight, dy in zip(self.weights, output_grads, strict=True):
+            total = next(totals, None)
+            if weight.requires_grad:
+                assert x is not None
+                total = torch.mm(dy.t(), x) if total is None else total.addmm_(dy.t(), x)
+            grads.append(total)
+        for bias, dy in zip(self.biases, output_grads, strict=True):
+            total = next(totals, None)
+            if rt.wants_grad(bias):
+                total = dy.sum(0) if total is None else total.add_(dy.sum(0))
+            grads.append(total)
+        return grads
+
+
+def _dense_from(n_layers: int, parameters: Iterator[Any]) -> Dense:
+    return Dense(weights=tuple(islice(parameters, n_layers)), biases=tuple(islice(parameters, n_layers)))
+
+
+def dense(*weights: Tensor) -> Dense:
+    """Layers without biases."""
+    return Dense(weights, biases=(None,) * len(weights))

@@ -1,0 +1,75 @@
+"""The inputs that the preference losses and GRPO share: batches of sequences, and a reference model."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime import autocast_dtype, check_floats
+from ..ops._shared.outputs import at_least_fp32
+from ..ops.lm_head.chunks import Memory
+from ..ops.lm_head.op import linear_stats
+from ..ops.lm_head.reference import Head
+from ..ops.token_stats.reference import LOG_PROB, StatsOptions
+from .arguments import checked_linear, checked_memory, renamed
+from .labels import checked_labels
+
+
+class Model(NamedTuple):
+    """A model's (batch, tokens, width) hidden states and its head, as the caller gave them."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Targets(NamedTuple):
+    ids: Tensor  #: (batch, tokens)
+    ignore_index: int
+
+
+def reference_model(input: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Model:
+    if input is None or weight is None:
+        check_floats(ref_input=input)
+        raise ValueError("ref_weight must be given with ref_input")
+    return Model(input, weight, bias)
+
+
+def _head(model: Model, targets: Targets, max_bytes: int) -> Head:
+    input, weight, bias = model
+    if isinstance(input, Tensor) and input.is_floating_point() and getattr(weight, "dtype", None) == torch.float32:
+        if input.dtype != torch.float64 and autocast_dtype(input.device) is None:  # a head that is kept in fp32
+            input = input.float()
+    linear = checked_linear(input, weight, bias)
+    checked_memory(linear, max_bytes)
+    labels, kept = checked_labels(
+        targets.ids, input, vocabulary=weight.shape[0], ignore_index=targets.ignore_index, skip_ignored=True
+    )
+    if input.dim() != 3:
+        raise ValueError(f"input must have shape (batch, tokens, width), not {tuple(input.shape)}")
+    return Head(linear, labels, kept)
+
+
+def sequence_head(model: Model, targets: Targets, max_bytes: int, /, **names: str) -> Head:
+    """`names` are the caller's for the arguments of the cross entropy."""
+    return renamed({"input": "_input", **names}, _head, model, targets, max_bytes)
+
+
+def reference_log_probs(model: Model, targets: Targets, options: StatsOptions, max_bytes: int) -> Tensor:
+    input, ids = model.input, targets.ids
+    if isinstance(input, Tensor) and (input.shape[:-1] != ids.shape or input.device != ids.device):
+        raise ValueError(f"ref_input must hold {tuple(ids.shape)} tokens on {ids.device}, as _input does")
+    with torch.no_grad():
+        head = sequence_head(model, targets, max_bytes, input="ref_input", weight="ref_weight", bias="ref_bias")
+        return linear_stats(head, options, Memory(max_bytes))[:, LOG_PROB].reshape(ids.shape)
+
+
+def constant(name: str, value: object, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """A tensor of one of these shapes, without a gradient, in the dtype of the log-probabilities that `like` gives."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if not any(tuple(value.shape) == shape for shape in shapes):
+        raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, not {tuple(value.shape)}")
+    if value.device != like.device and value.dim():
+        raise ValueError(f"{name} is on {value.device}, not on {like.device}")
+    return value.detach().to(like.device, at_least_fp32(like.dtype))

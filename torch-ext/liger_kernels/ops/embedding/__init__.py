@@ -1,0 +1,1 @@
+"""An embedding. Its forward, a copy of rows, stays that of torch. Its backward also sums routed experts."""

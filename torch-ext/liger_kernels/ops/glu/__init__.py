@@ -1,0 +1,1 @@
+"""Gated activations: activation(gate) * up."""

@@ -1,0 +1,86 @@
+"""The gated activations' forward and backward on the kernel."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _runtime as rt
+from ..._runtime import Layout, layout
+from .._shared.outputs import empty_like
+from .kernels import glu_kernel
+from .reference import check
+
+
+class GluGrads(NamedTuple):
+    gate: Tensor  #: of both halves, if they are packed
+    up: Tensor | None
+    output: Tensor | None  #: no gradient: the forward's output again
+
+
+@rt.planned
+def _plan(
+    gate: Layout, up: Layout | None, dy: Layout | None, activation: str, packed: bool, recompute_output: bool = False
+) -> rt.Launch:
+    check(gate, up, activation, packed=packed)
+    width = gate.width // 2 if packed else gate.width
+    streamed = rt.widest_itemsize(gate, up) * (5 + recompute_output if dy else 3)
+    tiles = rt.plan_tiles(rt.chip(gate.device), rt.Pattern.MAP, width, streamed=streamed, live=6 if dy else 3)
+    return rt.Launch(
+        glu_kernel,
+        gate.device,
+        tiles,
+        programs=tiles.grid(rt.ceil_div(gate.n_rows, tiles.rows) * rt.ceil_div(width, tiles.cols)),
+        copy=rt.uneven_rows(gate, up, dy),
+        n_rows=gate.n_rows,
+        width=width,
+        gate_stride=rt.row_stride(gate),
+        up_stride=rt.row_stride(gate if packed else up),
+        dy_stride=rt.row_stride(dy),
+        out_stride=gate.width if dy else width,
+        ACTIVATION=activation,
+        PACKED=packed,
+        ROWS=tiles.rows,
+        COLS=tiles.cols,
+    )
+
+
+def _empty_output(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
+    if packed:
+        return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
+    same = up is None or up.dtype == gate.dtype
+    return empty_like(gate, None if same else torch.float32)  # any two of the three dtypes promote to fp32
+
+
+@rt.op_pass("glu_forward", outputs=_empty_output)
+def forward(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
+    launch = _plan(layout(gate), layout(up), None, activation, packed)
+    output = _empty_output(gate, up, activation, packed)
+    launch(gate, up, None, output, None, None)
+    return output
+
+
+def _empty_grads(gate: Tensor, up: Tensor | None, dy: Tensor, recompute_output: bool, **_: object) -> GluGrads:
+    return GluGrads(
+        gate=empty_like(gate),
+        up=None if up is None else empty_like(up),
+        output=empty_like(dy) if recompute_output else None,
+    )
+
+
+@rt.op_pass("glu_backward", outputs=_empty_grads)
+def backward(
+    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, *, packed: bool, recompute_output: bool = False
+) -> GluGrads:
+    launch = _plan(layout(gate), layout(up), layout(dy), activation, packed, recompute_output)
+    grads = _empty_grads(gate, up, dy, recompute_output)
+    launch(gate, up, dy, grads.gate, grads.up, grads.output)
+    return grads
+
+
+def backward_in_place(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> GluGrads:
+    """`backward` of contiguous tensors of one dtype. Each result overwrites one that it is computed from."""
+    launch = _plan(layout(gate), layout(up), layout(dy), activation, packed=False, recompute_output=True)
+    grads = GluGrads(gate=gate, up=dy, output=up)
+    launch(gate, up, dy, grads.gate, grads.up, grads.output)
+    return grads

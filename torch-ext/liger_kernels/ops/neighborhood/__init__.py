@@ -1,0 +1,1 @@
+"""Attention to the neighbours on both sides of a token. The scores are a band, (batch, heads, taps, tokens)."""

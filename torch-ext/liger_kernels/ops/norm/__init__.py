@@ -1,0 +1,1 @@
+"""Row norms: RMSNorm, with a residual or a gate, and LayerNorm."""

@@ -1,0 +1,213 @@
+"""The row norms' forward and backward on the kernels."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _runtime as rt
+from ..._runtime import Layout, layout
+from .._shared.outputs import empty_grad, empty_like
+from .._shared.partial_sums import plan_sum_of_parts
+from .kernels import norm_backward_kernel, norm_forward_kernel, norm_row_means_kernel
+from .reference import NormOptions, check
+
+
+class NormResult(NamedTuple):
+    output: Tensor
+    summed: Tensor | None  #: x + residual, if there is a residual
+    stats: Tensor | None  #: each row's 1 / deviation, then each row's mean if that is subtracted
+
+
+class NormSaved(NamedTuple):
+    """What the backward reads."""
+
+    x: Tensor  #: what was normalised, which with a residual is the sum
+    weight: Tensor | None
+    stats: Tensor | None
+    bias: Tensor | None = None
+    gate: Tensor | None = None
+
+
+class NormWanted(NamedTuple):
+    """What the backward gives beside the gradients of the input and the gate."""
+
+    weight_grad: bool = False
+    bias_grad: bool = False
+    output: bool = False  #: the forward's output again, for a norm with neither a bias nor a gate
+
+
+class NormGrads(NamedTuple):
+    input: Tensor
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    output: Tensor | None  #: no gradient: the forward's output again, in the shape of its gradient
+
+
+class _ForwardPlan(NamedTuple):
+    launch: rt.Launch
+    is_like_x: bool  #: whether the only result is `torch.empty_like(x)`, as in decoding, where the host's time counts
+
+
+@rt.planned
+def _plan_forward(
+    x: Layout,
+    residual: Layout | None,
+    gate: Layout | None,
+    weight: Layout | None,
+    bias: Layout | None,
+    options: NormOptions,
+    keep_stats: bool,
+) -> _ForwardPlan:
+    check(x, weight, options, bias=bias, residual=residual, gate=gate)
+    itemsize = max(rt.widest_itemsize(x, residual, gate), (options.out_dtype or x.dtype).itemsize)
+    streamed = itemsize * (2 + 2 * bool(residual) + bool(gate))
+    live = 3 + bool(residual) + 2 * bool(gate) + options.subtract_mean + 2 * bool(bias)
+    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.ROWS, x.width, streamed=streamed, live=live)
+    launch = rt.Launch(
+        norm_forward_kernel,
+        x.device,
+        tiles,
+        programs=tiles.grid(rt.ceil_div(x.n_rows, tiles.rows)) if x.width else 0,
+        copy=rt.uneven_rows(x, residual, gate, weight, bias),
+        n_rows=x.n_rows,
+        x_stride=rt.row_stride(x),
+        residual_stride=rt.row_stride(residual),
+        gate_stride=rt.row_stride(gate),
+        eps=float(options.eps),
+        offset=float(options.weight_offset),
+        WIDTH=x.width,
+        CENTER=options.subtract_mean,
+        ROUND=options.rounding == "llama",
+        ACTIVATION=options.activation,
+        ROWS=tiles.rows,
+        COLS=tiles.cols,
+        STAGES=tiles.stages,
+        KEEP=tiles.keep and x.width <= tiles.cols,
+    )
+    has_more_results = residual is not None or keep_stats
+    return _ForwardPlan(launch, is_like_x=x.is_contiguous and options.out_dtype is None and not has_more_results)
+
+
+def _empty_result(
+    x: Tensor, options: NormOptions, residual: Tensor | None, keep_stats: bool, **_: object
+) -> NormResult:
+    summed = stats = None
+    if residual is not None:
+        summed = empty_like(x, torch.promote_types(x.dtype, residual.dtype))
+    if keep_stats:
+        stats = x.new_empty((2 if options.subtract_mean else 1, *x.shape[:-1]), dtype=torch.float32)
+    return NormResult(empty_like(x if summed is None else summed, options.out_dtype), summed, stats)
+
+
+@rt.op_pass("norm_forward", outputs=_empty_result)
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    options: NormOptions,
+    bias: Tensor | None = None,
+    gate: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    keep_stats: bool = False,
+) -> NormResult:
+    plan = _plan_forward(layout(x), layout(residual), layout(gate), layout(weight), layout(bias), options, keep_stats)
+    if plan.is_like_x:
+        result = NormResult(torch.empty_like(x), None, None)
+    else:
+        result = _empty_result(x, options, residual, keep_stats)
+    plan.launch(x, residual, gate, weight, bias, *result)
+    return result
+
+
+class _BackwardPlan(NamedTuple):
+    row_means: rt.Launch | None  #: for rows that are wider than a tile
+    main: rt.Launch
+    sum_parts: rt.Launch | None  #: if a parameter wants its gradient
+    n_parts: int
+
+
+@rt.planned
+def _plan_backward(
+    x: Layout,
+    dy: Layout,
+    summed_grad: Layout | None,
+    gate: Layout | None,
+    weight: Layout | None,
+    bias: Layout | None,
+    options: NormOptions,
+    wanted: NormWanted,
+) -> _BackwardPlan:
+    streamed = rt.widest_itemsize(x, dy, gate) * (3 + bool(summed_grad) + 2 * bool(gate) + wanted.output)
+    live = 4 + bool(summed_grad) + 4 * bool(gate) + wanted.bias_grad + options.subtract_mean
+    plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), width=x.width, streamed=streamed, live=live)
+    tiles = plan_tiles(rt.Pattern.SUMS)
+    row_tiles, column_tiles = rt.ceil_div(x.n_rows, tiles.rows), rt.ceil_div(x.width, tiles.cols)
+    shares = min(row_tiles, max(1, tiles.programs // max(column_tiles, 1)))
+    launch = partial(
+        rt.Launch,
+        device=x.device,
+        tiles=tiles,
+        n_rows=x.n_rows,
+        x_stride=rt.row_stride(x),
+        dy_stride=rt.row_stride(dy),
+        gate_stride=rt.row_stride(gate),
+        offset=float(options.weight_offset),
+        WIDTH=x.width,
+        CENTER=options.subtract_mean,
+        ACTIVATION=options.activation,
+        ROWS=tiles.rows,
+        COLS=tiles.cols,
+    )
+    main = launch(
+        norm_backward_kernel,
+        programs=shares * column_tiles,
+        copy=rt.uneven_rows(x, dy, summed_grad, gate, weight),
+        dh_stride=rt.row_stride(summed_grad),
+        SUM_DW=wanted.weight_grad,
+        SUM_DB=wanted.bias_grad,
+        ROUND=wanted.output and options.rounding == "llama",
+        STAGES=tiles.stages,
+        KEEP=tiles.keep,
+    )
+    row_means = None
+    if column_tiles > 1:
+        programs = plan_tiles(rt.Pattern.ROWS).grid(row_tiles)
+        row_means = launch(norm_row_means_kernel, programs=programs, copy=rt.uneven_rows(x, dy, gate, weight))
+    n_sums = wanted.weight_grad + wanted.bias_grad
+    sum_parts = plan_sum_of_parts(x.device, n_parts=shares, width=x.width) if n_sums else None
+    return _BackwardPlan(row_means, main, sum_parts, n_parts=shares * n_sums)
+
+
+def _empty_grads(saved: NormSaved, dy: Tensor, wanted: NormWanted, **_: object) -> NormGrads:
+    return NormGrads(
+        input=empty_like(saved.x),
+        gate=None if saved.gate is None else empty_like(saved.gate),
+        weight=empty_grad(saved.weight, wanted.weight_grad),
+        bias=empty_grad(saved.bias, wanted.bias_grad),
+        output=empty_like(dy) if wanted.output else None,
+    )
+
+
+@rt.op_pass("norm_backward", outputs=_empty_grads)
+def backward(
+    saved: NormSaved, dy: Tensor, options: NormOptions, wanted: NormWanted, *, summed_grad: Tensor | None = None
+) -> NormGrads:
+    """`summed_grad` reaches the norm's input by another way, the residual's, and is added to its gradient."""
+    x, weight, stats, bias, gate = saved
+    plan = _plan_backward(
+        layout(x), layout(dy), layout(summed_grad), layout(gate), layout(weight), layout(bias), options, wanted
+    )
+    grads = _empty_grads(saved, dy, wanted)
+    means = parts = None
+    if plan.row_means:
+        means = x.new_empty((1 + options.subtract_mean, *x.shape[:-1]), dtype=torch.float32)
+        plan.row_means(x, dy, gate, weight, stats, means)
+    if plan.sum_parts:
+        parts = x.new_empty((plan.n_parts, x.shape[-1]), dtype=torch.float32)
+    plan.main(x, dy, summed_grad, gate, weight, stats, means, grads.input, grads.gate, grads.output, parts)
+    if plan.sum_parts:
+        plan.sum_parts(parts, grads.weight, grads.bias)
+    return grads

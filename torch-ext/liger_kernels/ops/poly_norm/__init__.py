@@ -1,0 +1,1 @@
+"""PolyNorm: a weighted sum of the RMSNorms of x³, x² and x."""

@@ -1,0 +1,1 @@
+"""Rotary position embedding of q and k: half-split or interleaved, whole or partial, complex or multimodal."""

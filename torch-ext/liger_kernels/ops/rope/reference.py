@@ -1,0 +1,92 @@
+"""RoPE in PyTorch. Where `sin` is None, `cos` holds complex numbers as pairs of reals."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _runtime as rt
+from .._shared.outputs import at_least_fp32
+
+Pair = tuple[Tensor, Tensor]
+
+
+class RopeOptions(NamedTuple):
+    q_dtype: torch.dtype  #: of the results
+    k_dtype: torch.dtype
+    head_axis: int
+    rotary_dim: int  #: how many of a head's channels turn
+    per_pair: bool = False  #: whether the tables have a value for each pair of channels, not for each channel
+    interleaved: bool = False  #: whether a channel pairs with its neighbour, not with one in the other half
+    reverse: bool = False  #: whether it turns the other way
+    #: A multimodal table is three: time, height and width. These count the pairs that follow the first two.
+    time_pairs: int | None = None
+    height_pairs: int = 0
+
+
+def without(values: Sequence[int], axis: int) -> tuple[int, ...]:
+    return (*values[:axis], *values[axis + 1 :])
+
+
+def check(
+    q: rt.TensorLike, k: rt.TensorLike, cos: rt.TensorLike, sin: rt.TensorLike | None, options: RopeOptions
+) -> None:
+    rt.check_floats(q=q, k=k, cos=cos, sin=sin)
+    rt.check_shape(cos.shape, sin=sin)
+    head_axis, rotary_dim = options.head_axis, options.rotary_dim
+    rank, size = len(q.shape), q.shape[-1]
+    if rank not in (3, 4):
+        raise ValueError(f"q must have 3 or 4 axes, not shape {tuple(q.shape)}")
+    if not isinstance(head_axis, int) or not -rank <= head_axis < rank or head_axis % rank == rank - 1:
+        raise ValueError(f"unsqueeze_dim must be the axis of q's heads, one before its last, not {head_axis!r}")
+    shape = without(q.shape, head_axis % rank)
+    if len(k.shape) != rank or without(k.shape, head_axis % rank) != shape:
+        raise ValueError(f"k must have q's shape {tuple(q.shape)}, its heads aside, not {tuple(k.shape)}")
+    if not isinstance(rotary_dim, (int, torch.SymInt)) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
+        raise ValueError(f"rotary_dim, by default cos's width, must be even and at most q's {size}, not {rotary_dim!r}")
+    width = rotary_dim // 2 if options.per_pair and sin is not None else rotary_dim
+    lead = () if options.time_pairs is None else (3,)
+    got = tuple(cos.shape)
+    tokens = got[len(lead) : -1]
+    fits = len(tokens) == rank - 2 and all(n == 1 or n == full for n, full in zip(tokens, shape[:-1], strict=True))
+    if not fits or got[: len(lead)] != lead or got[-1] != width:
+        name = "the frequencies, as pairs of reals," if sin is None else "cos"
+        raise ValueError(f"{name} must have shape {(*lead, *shape[:-1], width)} or a batch of 1, not {got}")
+
+
+def _paired_channels(x: Tensor, options: RopeOptions) -> Pair:
+    """The first channel of each pair, and the second."""
+    end = options.rotary_dim
+    if options.interleaved:
+        return x[..., 0:end:2], x[..., 1:end:2]
+    return x[..., : end // 2], x[..., end // 2 : end]
+
+
+def _mixed_sections(table: Tensor, options: RopeOptions) -> Tensor:
+    if options.time_pairs is None:
+        return table
+    time, height, width = table.unbind()
+    first, second = options.time_pairs, options.time_pairs + options.height_pairs
+    return torch.cat((time[..., :first], height[..., first:second], width[..., second:]), -1)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, options: RopeOptions) -> Tensor:
+    wide = at_least_fp32(torch.promote_types(x.dtype, cos.dtype))
+
+    def for_each_channel(table: Tensor) -> list[Tensor]:
+        both = (table, table) if options.per_pair else _paired_channels(table, options)
+        return [_mixed_sections(half, options).to(wide).unsqueeze(options.head_axis) for half in both]
+
+    if sin is None:
+        cos, sin = _paired_channels(cos, options)
+    cos1, cos2 = for_each_channel(cos)
+    sin1, sin2 = for_each_channel(-sin if options.reverse else sin)
+    x1, x2 = _paired_channels(x.to(wide), options)
+    turned = (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
+    y = torch.stack(turned, -1).flatten(-2) if options.interleaved else torch.cat(turned, -1)
+    return torch.cat((y.to(dtype), x[..., options.rotary_dim :].to(dtype)), -1)  # the only rounding
+
+
+def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, options: RopeOptions) -> Pair:
+    return _turned(q, cos, sin, options.q_dtype, options), _turned(k, cos, sin, options.k_dtype, options)

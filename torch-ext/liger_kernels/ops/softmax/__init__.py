@@ -1,0 +1,1 @@
+"""Softmax and sparsemax over the last axis, plain or causal."""

@@ -1,0 +1,280 @@
+"""The kernel behind every loss. A program takes one row of logits at a time, tile by tile.
+
+It fills STATS if FIND, and else reads them. With a GRADIENT it writes the logits' gradient there, for the statistics'
+gradient UPSTREAM.
+"""
+
+from ..._runtime import jit, tl
+from .._shared.tiles import load_span, quick_exp, store_span
+from . import reference
+
+# The columns of a token's statistics, as a kernel may name them.
+N_STATS = tl.constexpr(reference.COLUMNS)
+AT_LOG_PROB = tl.constexpr(reference.LOG_PROB)
+AT_LSE = tl.constexpr(reference.LSE)
+AT_LSE_SQUARED = tl.constexpr(reference.LSE_SQUARED)
+AT_ENTROPY = tl.constexpr(reference.ENTROPY)
+AT_TOTAL = tl.constexpr(reference.TOTAL)
+AT_TOP = tl.constexpr(reference.TOP)
+AT_LOG_SUM = tl.constexpr(reference.LOG_SUM)
+AT_ARGMAX = tl.constexpr(reference.ARGMAX)
+
+
+@jit
+def _shaped(x, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
+    """z from a logit, and dz / dx."""
+    slope = 1.0
+    if SCALED:
+        x, slope = x * scale, scale
+    if CAPPED:
+        u = x * (1.0 / softcap)
+        tanh = 2.0 * tl.sigmoid(2.0 * u) - 1.0
+        if CAPPED == 2:  # the exact tanh: the quick one cancels near 0, where a Padé approximant is good to an ulp
+            u2 = u * u
+            near = u * (945.0 + u2 * (105.0 + u2)) / (945.0 + u2 * (420.0 + 15.0 * u2))
+            tanh = tl.where(u2 < 0.8, near, tanh)
+        x, slope = softcap * tanh, slope * (1.0 - tanh * tanh)
+    return x, slope
+
+
+@jit
+def _gather(
+    X,
+    WEIGHT,
+    start,
+    label,
+    top,
+    best,
+    sums,
+    moments,
+    totals,
+    scale,
+    softcap,
+    SCALED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    TOTAL: tl.constexpr,
+    ARGMAX: tl.constexpr,
+    LIVE: tl.constexpr,
+    COLS: tl.constexpr,
+):
+    """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top).
+
+    The sums leave the label out. When its probability is near 1, the loss and its gradient are what the rest add up to.
+    """
+    z, _ = _shaped(load_span(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
+    if TOTAL:
+        totals += z if WEIGHT is None else z * load_span(WEIGHT, start, LIVE, COLS)
+    lanes = tl.arange(0, COLS).to(tl.float32)  # Ascend compares floats on its vector unit, and integers one by one
+    if LIVE < COLS:
+        z = tl.where(lanes < LIVE, z, float("-inf"))
+    peak = tl.max(z, 0)
+    if ARGMAX:
+        best = tl.where(peak > top, start + tl.min(tl.where(z == peak, lanes, COLS * 1.0), 0), best)
+    raised = tl.maximum(top, peak)
+    shrink, e = quick_exp(top - raised), tl.where(tl.arange(0, COLS) == label - start, 0.0, quick_exp(z - raised))
+    if ENTROPY:  # the floors keep 0 * -inf out
+        moments = shrink * (moments + sums * tl.maximum(top - raised, -1e4)) + e * tl.maximum(z - raised, -1e4)
+    return raised, best, shrink * sums + e, moments, totals
+
+
+@jit
+def _differentiate(
+    X,
+    WEIGHT,
+    OUT,
+    start,
+    label,
+    top,
+    log_sum,
+    by_p,
+    at_label,
+    by_entropy,
+    by_total,
+    scale,
+    softcap,
+    SCALED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    TOTAL: tl.constexpr,
+    LIVE: tl.constexpr,
+    COLS: tl.constexpr,
+):
+    z, slope = _shaped(load_span(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
+    log_p = z - top - log_sum
+    if ENTROPY:
+        dz = quick_exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
+    else:
+        dz = quick_exp(log_p) * by_p
+    dz = tl.where(tl.arange(0, COLS) == label - start, at_label, dz)
+    if TOTAL:
+        dz += by_total if WEIGHT is None else by_total * load_span(WEIGHT, start, LIVE, COLS)
+    store_span(OUT, start, dz * slope, LIVE, COLS)
+
+
+@jit
+def token_kernel(
+    LOGITS,
+    WEIGHT,
+    LABELS,
+    STATS,
+    UPSTREAM,
+    GRADIENT,
+    n_rows,
+    stride,
+    out_stride,
+    scale,
+    softcap,
+    WIDTH: tl.constexpr,
+    FIND: tl.constexpr,
+    SCALED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    ENTROPY: tl.constexpr,
+    TOTAL: tl.constexpr,
+    ARGMAX: tl.constexpr,
+    BY_PROB: tl.constexpr,
+    COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    TAIL: tl.constexpr = WIDTH % COLS
+    FULL: tl.constexpr = WIDTH - TAIL
+    for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
+        row = tl.cast(index, tl.int64)
+        x, stats, label = LOGITS + row * stride, STATS + row * N_STATS, tl.load(LABELS + row)
+        if label >= 0:
+            if FIND:
+                target, _ = _shaped(tl.load(x + label).to(tl.float32), scale, softcap, SCALED, CAPPED)
+                # The least finite number, so that -inf - top is -inf and not NaN.
+                top, best = tl.full((), -3.4028234663852886e38, tl.float32), tl.full((), 0.0, tl.float32)
+                sums = tl.zeros((COLS,), tl.float32)
+                moments, totals = sums, sums
+                for start in tl.range(0, FULL, COLS, num_stages=STAGES):
+                    top, best, sums, moments, totals = _gather(
+                        x,
+                        WEIGHT,
+                        start,
+                        label,
+                        top,
+                        best,
+                        sums,
+                        moments,
+                        totals,
+                        scale,
+                        softcap,
+                        SCALED,
+                        CAPPED,
+                        ENTROPY,
+                        TOTAL,
+                        ARGMAX,
+                        COLS,
+                        COLS,
+                    )
+                if TAIL > 0:
+                    top, best, sums, moments, totals = _gather(
+                        x,
+                        WEIGHT,
+                        FULL,
+                        label,
+                        top,
+                        best,
+                        sums,
+                        moments,
+                        totals,
+                        scale,
+                        softcap,
+                        SCALED,
+                        CAPPED,
+                        ENTROPY,
+                        TOTAL,
+                        ARGMAX,
+                        TAIL,
+                        COLS,
+                    )
+                own, rest = tl.exp(target - top), tl.sum(sums, 0)
+                log_sum, odds = tl.log(own + rest), rest / own
+                small = odds * (odds * (0.5 - odds * (1 / 3 - 0.25 * odds)) - 1.0)  # -log(1 + odds)
+                log_prob, lse = tl.where(odds < 0.02, small, target - top - log_sum), top + log_sum
+                tl.store(stats + AT_LOG_PROB, log_prob)
+                tl.store(stats + AT_LSE, lse)
+                tl.store(
+                    stats + AT_LSE_SQUARED, tl.minimum(lse * lse, 1e38)
+                )  # finite, since it is often multiplied by 0
+                if ENTROPY:
+                    entropy = log_sum - (tl.sum(moments, 0) + own * tl.maximum(target - top, -1e4)) / (own + rest)
+                    tl.store(stats + AT_ENTROPY, entropy)
+                if TOTAL:
+                    tl.store(stats + AT_TOTAL, tl.sum(totals, 0))
+                tl.store(stats + AT_TOP, top)
+                tl.store(stats + AT_LOG_SUM, log_sum)
+                if ARGMAX:
+                    tl.store(stats + AT_ARGMAX, best)
+            else:
+                log_prob, entropy = tl.load(stats + AT_LOG_PROB), tl.load(stats + AT_ENTROPY)
+                top, log_sum = tl.load(stats + AT_TOP), tl.load(stats + AT_LOG_SUM)
+
+            if GRADIENT is not None:
+                upstream, out = UPSTREAM + row * N_STATS, GRADIENT + row * out_stride
+                factor = tl.exp(log_prob) if BY_PROB else 1.0
+                by_label, by_total = factor * tl.load(upstream + AT_LOG_PROB), factor * tl.load(upstream + AT_TOTAL)
+                by_entropy = factor * tl.load(upstream + AT_ENTROPY)
+                by_p = factor * (
+                    tl.load(upstream + AT_LSE) + 2.0 * tl.load(upstream + AT_LSE_SQUARED) * (top + log_sum)
+                )
+                if ENTROPY:
+                    by_p -= by_entropy * entropy
+                p = tl.exp(log_prob)
+                small = -log_prob * (1.0 + log_prob * (0.5 + log_prob * (1 / 6 + log_prob / 24)))  # 1 - p
+                at_label = by_label * tl.where(log_prob > -0.02, small, 1.0 - p) + by_p * p
+                if ENTROPY:
+                    at_label -= by_entropy * p * tl.maximum(log_prob, -1e4)
+                by_p -= by_label
+                # From the row's end, which is the part most likely to be in the cache still.
+                if TAIL > 0:
+                    _differentiate(
+                        x,
+                        WEIGHT,
+                        out,
+                        FULL,
+                        label,
+                        top,
+                        log_sum,
+                        by_p,
+                        at_label,
+                        by_entropy,
+                        by_total,
+                        scale,
+                        softcap,
+                        SCALED,
+                        CAPPED,
+                        ENTROPY,
+                        TOTAL,
+                        TAIL,
+                        COLS,
+                    )
+                for done in tl.range(0, FULL, COLS, num_stages=STAGES):
+                    _differentiate(
+                        x,
+                        WEIGHT,
+                        out,
+                        FULL - COLS - done,
+                        label,
+                        top,
+                        log_sum,
+                        by_p,
+                        at_label,
+                        by_entropy,
+                        by_total,
+                        scale,
+                        softcap,
+                        SCALED,
+                        CAPPED,
+                        ENTROPY,
+                        TOTAL,
+                        COLS,
+                        COLS,
+                    )
+        elif GRADIENT is not None:
+            for first in range(0, FULL, COLS):
+                store_span(GRADIENT + row * out_stride, first, tl.zeros((COLS,), tl.float32), COLS, COLS)
+            if TAIL > 0:
+                store_span(GRADIENT + row * out_stride, FULL, tl.zeros((COLS,), tl.float32), TAIL, COLS)

@@ -1,0 +1,105 @@
+"""The forward and the backward of a token's statistics, on the kernel. `upstream` is the statistics' gradient."""
+
+from torch import Tensor
+
+from ... import _runtime as rt
+from ..._runtime import Layout, layout
+from .._shared.outputs import empty_like
+from .kernels import token_kernel
+from .reference import StatsOptions, zero_stats
+
+_NO_CAP, _QUICK_TANH, _EXACT_TANH = range(3)
+
+
+@rt.planned
+def _plan(
+    logits: Layout,
+    class_weight: Layout | None,
+    options: StatsOptions,
+    *,
+    find_stats: bool,
+    grad_stride: int | None = None,
+    by_prob: bool = False,
+) -> rt.Launch:
+    """A launch on (logits, class_weight, labels, stats, upstream, gradient). The last four are read in place."""
+    backward, itemsize = grad_stride is not None, logits.dtype.itemsize
+    # The quick tanh is off by 1e-7 of the cap, far below a 16-bit logit's rounding.
+    capped = (
+        _NO_CAP if not options.softcap else _QUICK_TANH if itemsize == 2 and options.softcap <= 256 else _EXACT_TANH
+    )
+    streamed = (itemsize + 4 * bool(class_weight)) * (find_stats + backward) + itemsize * backward
+    live = 4 + 4 * bool(options.softcap) + 4 * options.entropy + options.total + options.argmax + 3 * find_stats
+    tiles = rt.plan_tiles(rt.chip(logits.device), rt.Pattern.STREAM, logits.width, streamed=streamed, live=live)
+    return rt.Launch(
+        token_kernel,
+        logits.device,
+        tiles,
+        programs=tiles.grid(logits.n_rows),
+        copy=rt.uneven_rows(logits, class_weight),
+        n_rows=logits.n_rows,
+        stride=rt.row_stride(logits),
+        out_stride=grad_stride or 0,
+        scale=float(options.scale),
+        softcap=float(options.softcap),
+        WIDTH=logits.width,
+        FIND=find_stats,
+        SCALED=options.scale != 1,
+        CAPPED=capped,
+        ENTROPY=options.entropy,
+        TOTAL=options.total,
+        ARGMAX=options.argmax,
+        BY_PROB=by_prob,
+        COLS=tiles.cols,
+        STAGES=tiles.stages,
+    )
+
+
+def fill_stats(
+    stats: Tensor, logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: StatsOptions
+) -> None:
+    """`forward` into zeros that the caller has. These and the labels are contiguous."""
+    launch = _plan(layout(logits), layout(class_weight), options, find_stats=True)
+    launch(logits, class_weight, labels, stats, None, None)
+
+
+@rt.op_pass("token_stats_forward", outputs=lambda logits, **_: zero_stats(logits))
+def forward(logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: StatsOptions) -> Tensor:
+    stats = zero_stats(logits)
+    fill_stats(stats, logits, labels.contiguous(), class_weight, options)
+    return stats
+
+
+@rt.op_pass("token_stats_backward", outputs=lambda logits, **_: empty_like(logits))
+def backward(
+    logits: Tensor, labels: Tensor, class_weight: Tensor | None, stats: Tensor, upstream: Tensor, options: StatsOptions
+) -> Tensor:
+    grad = empty_like(logits)
+    launch = _plan(layout(logits), layout(class_weight), options, find_stats=False, grad_stride=logits.shape[1])
+    launch(logits, class_weight, labels.contiguous(), stats.contiguous(), upstream.contiguous(), grad)
+    return grad
+
+
+def backward_in_place(
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    stats: Tensor,
+    upstream: Tensor,
+    options: StatsOptions,
+    *,
+    find_stats: bool,
+    by_prob: bool = False,
+) -> None:
+    """The logits become their gradient. With `find_stats` the same launch fills `stats` first.
+
+    `by_prob` multiplies a token's upstream by its label's probability. All but the logits are contiguous.
+    """
+    launch = _plan(
+        layout(logits),
+        layout(class_weight),
+        options,
+        find_stats=find_stats,
+        grad_stride=logits.stride(0),
+        by_prob=by_prob,
+    )
+    launch(logits, class_weight, labels, stats, upstream, logits)

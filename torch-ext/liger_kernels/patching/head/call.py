@@ -1,0 +1,150 @@
+"""One forward with labels: all that is known of it, from the head's input to the loss."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._runtime import PLAIN_TENSORS
+from ..._runtime.private import parameters_of
+from ...losses.causal_lm import LigerForCausalLMLoss
+from ...losses.cross_entropy import Loss
+from ...losses.labels import count_labels_early
+from ..record import ran, skipped
+from .deferred import deferred_linear
+from .lazy_logits import LazyLogits
+from .linear import linear_of, with_whole_weight
+
+FUSED, UNFUSED = "fused_linear_cross_entropy", "cross_entropy"
+METRICS = ("token_accuracy", "predicted_tokens", "z_loss")
+#: Keywords of a call that only our loss knows, and those that transformers' knows too.
+OUR_KEYWORDS = (
+    *(f"return_{name}" for name in METRICS),
+    *("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight", "reduction"),
+    *("accum_dtype", "max_bytes", "skip_ignored"),
+)
+SHARED_KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
+Keywords = dict[str, Any]
+
+
+def say_unfused(model: nn.Module, reason: str) -> None:
+    skipped(model, FUSED, reason)
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"The loss is computed from all the logits, without fusing: {reason}.", stacklevel=1)
+
+
+class Call:
+    """The model's forward gets `lm_head` and `loss_function` from here.
+
+    `source` is the head's input as long as `linear` is still to be fused, and else its output. With `defer`, the fused
+    loss leaves logits that are computed when they are first read.
+    """
+
+    def __init__(
+        self, model: Any, head: nn.Module, keywords: Keywords, labels: Tensor | None, *, fuse: bool, defer: bool
+    ) -> None:
+        self.model, self.head, self.keywords, self.defer = model, head, keywords, defer
+        self.metrics: dict[str, Tensor] = {}
+        self.linear: nn.Linear | None = None
+        self.worth_waiting: Callable[[int], bool] | None = None
+        found = linear_of(head) if fuse else None
+        if isinstance(found, str):
+            say_unfused(model, found)
+        else:
+            self.linear = found
+        if self.linear is not None and not torch.compiler.is_compiling():
+            targets = keywords.get("shift_labels", labels)
+            self.worth_waiting = count_labels_early(targets, keywords.get("ignore_index", -100))
+
+    def lm_head(self, hidden: Tensor) -> LazyLogits:
+        self.source: Tensor = hidden if self.linear is not None else self.head(hidden)
+        if self.linear is None:
+            self.classes = self.source.shape[-1]
+        else:  # a resize can leave out_features stale, and a sharder can leave the weight flat
+            weight = parameters_of(self.linear).get("weight")
+            self.classes = weight.shape[0] if weight is not None and weight.dim() == 2 else self.linear.out_features
+        return LazyLogits(self)
+
+    def head_output(self) -> Tensor:
+        if self.linear is not None:
+            say_unfused(self.model, "the model's forward reads them")
+            self.source, self.linear = self.head(self.source), None
+        return self.source
+
+    def loss_function(
+        self, logits: Tensor | LazyLogits, labels: Tensor | None, vocab_size: int | None, **named: Any
+    ) -> Tensor:
+        keywords = {name: named[name] for name in SHARED_KEYWORDS if name in named} | self.keywords
+        if isinstance(logits, LazyLogits) and logits.is_whole():
+            return self._loss(logits, labels, vocab_size, keywords)
+        return self._from_logits(logits.computed() if isinstance(logits, LazyLogits) else logits, labels, keywords)
+
+    def loss_of_chosen(self, logits: LazyLogits, labels: Tensor, ignore_index: int) -> Tensor:
+        """For the forwards that shift and mask by themselves, and then call `F.cross_entropy`."""
+        targets = torch.full(self.source.shape[:-1], ignore_index, device=self.source.device)
+        targets.view(-1)[logits.tokens().flatten()] = labels.to(targets)
+        return self._loss(logits, None, None, {"shift_labels": targets, "ignore_index": ignore_index} | self.keywords)
+
+    def _loss(self, logits: LazyLogits, labels: Tensor | None, vocab_size: int | None, keywords: Keywords) -> Tensor:
+        scale, cap = logits.scale_and_cap()
+        with_scale = {**keywords, "logit_scale": scale, "final_logit_softcapping": cap}
+        if self.linear is not None and (loss := self._fused(self.linear, labels, vocab_size, with_scale)) is not None:
+            return loss
+        if type(self.source) not in PLAIN_TENSORS and logits.is_whole():
+            return self._from_logits(logits.computed(), labels, keywords)
+        ran(self.model, UNFUSED, self.source)
+        return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **with_scale))
+
+    def _fused(
+        self, linear: nn.Linear, labels: Tensor | None, vocab_size: int | None, keywords: Keywords
+    ) -> Tensor | None:
+        """None if the head turns out not to be plain once its weight is there. `source` is then its output."""
+
+        def compute(hidden: Tensor) -> Any:
+            if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
+                return nn.Linear.forward(linear, hidden)
+            if self.worth_waiting and not self.worth_waiting(self.classes):  # waiting would empty the device's queue
+                keywords.setdefault("skip_ignored", False)
+            self.is_fused = True
+            ran(self.model, FUSED, hidden, linear.weight)
+            head: Keywords = {"hidden_states": hidden, "lm_head_weight": linear.weight, "lm_head_bias": linear.bias}
+            loss = self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **keywords))
+            if not self.defer:
+                return loss
+            # After the loss, whose chunk of logits is free again by now. A sharder's hooks get both results.
+            return loss, deferred_linear(hidden, linear.weight, linear.bias, weight_stays=_weight_stays(linear))
+
+        self.is_fused = False
+        result = with_whole_weight(self.head, linear, self.source, compute)
+        if not self.is_fused:
+            say_unfused(self.model, "lm_head's weight or input is a tensor subclass")
+            self.source, self.linear = result, None
+            return None
+        if not self.defer:
+            return result
+        loss, deferred = result
+        self.source, self.linear = deferred, None
+        return loss
+
+    def _from_logits(self, logits: Tensor, labels: Tensor | None, keywords: Keywords) -> Tensor:
+        if hasattr(logits, "full_tensor"):  # a DTensor: torch's `loss_parallel` works through F.cross_entropy
+            if not any(keywords.get(name) for name in OUR_KEYWORDS):
+                skipped(self.model, UNFUSED, "the logits are a DTensor")
+                return self.model.loss_function(logits, labels, logits.shape[-1], **keywords)
+            logits = logits.full_tensor()
+        ran(self.model, UNFUSED, logits)
+        return self._noted(LigerForCausalLMLoss(logits, labels, None, **keywords))
+
+    def _noted(self, result: Loss) -> Tensor:
+        if isinstance(result, Tensor):
+            return result
+        self.metrics = {name: getattr(result, name) for name in METRICS if getattr(result, name) is not None}
+        return result.loss
+
+
+def _weight_stays(linear: nn.Linear) -> bool:
+    """Whether no optimizer, sharder or offloader will touch it."""
+    sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (linear.weight.requires_grad or sharded or "_hf_hook" in vars(linear))

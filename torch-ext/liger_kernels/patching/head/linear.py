@@ -1,0 +1,95 @@
+"""Reaching the head's weight, whoever keeps it, so that the head can be fused with the loss."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..._recognize.hooks import is_watched
+from ..._recognize.linears import LINEAR_FORWARD
+from ..._runtime.private import has_hooks, submodules_of
+from ..wrappers import forward_slot, runs_class_forward
+
+Result = TypeVar("Result")
+
+
+def head_owner(model: nn.Module) -> nn.Module | None:
+    """The module that calls the head. Llama 4 with vision leaves that to a whole language model inside it."""
+    inner = model if "lm_head" in submodules_of(model) else submodules_of(model).get("language_model")
+    return inner if inner is not None and submodules_of(inner).get("lm_head") is not None else None
+
+
+def _inside(wrapper: Any) -> nn.Module | None:
+    """The module that one of FSDP's or PEFT's wrappers only passes its input to."""
+    name = type(wrapper).__name__
+    if name == "FullyShardedDataParallel":
+        return wrapper.module
+    if name in ("ModulesToSaveWrapper", "FSDPModulesToSaveWrapper"):
+        active = [] if wrapper.disable_adapters else wrapper.active_adapters
+        if active and active[0] in wrapper.modules_to_save:
+            return wrapper.modules_to_save[active[0]]
+        return wrapper.original_module
+    return None
+
+
+def linear_of(head: nn.Module) -> nn.Linear | str:
+    """The `nn.Linear` that alone makes the logits, or the reason why there is none."""
+    if is_watched(head):
+        return "a hook on lm_head may read or change the logits"
+    if ("forward" in head.__dict__ and not runs_class_forward(head)) or _custom_placement(head):
+        return "lm_head has been given a forward of its own"
+    inner = _inside(head)
+    if inner is not None:
+        return linear_of(inner)
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain linear layer"
+    if nn.Linear.forward is not LINEAR_FORWARD:
+        return "nn.Linear has been given a forward of its own"
+    return head
+
+
+def _custom_placement(head: nn.Module) -> bool:
+    hook = head.__dict__.get("_hf_hook")
+    return hook is not None and type(hook).__name__ != "AlignDevicesHook"
+
+
+def with_whole_weight(
+    head: nn.Module, linear: nn.Linear, hidden: Tensor, compute: Callable[[Tensor], Result]
+) -> Result:
+    """`compute(hidden)`, at a moment when `linear` has its whole weight."""
+    if head is linear and not has_hooks(head) and "_hf_hook" not in head.__dict__:
+        return compute(hidden)
+    return _in_place_of_forward(head, _Detour(linear, compute), hidden)
+
+
+class _Detour(NamedTuple):
+    linear: nn.Linear
+    compute: Callable[[Tensor], object]
+
+
+#: This call's. The module only asks for it, so another thread that calls the head meanwhile gets its logits.
+_detour: ContextVar[_Detour | None] = ContextVar("liger_kernels head", default=None)
+
+
+def _forward_or_detour(linear: nn.Linear, hidden: Tensor) -> object:
+    detour = _detour.get()
+    return detour.compute(hidden) if detour and detour.linear is linear else nn.Linear.forward(linear, hidden)
+
+
+@torch.compiler.disable
+def _in_place_of_forward(head: nn.Module, detour: _Detour, hidden: Tensor) -> Any:
+    """Sharders and offloaders fetch the weight in hooks around the forward, so the head is called as usual."""
+    own, slot = vars(detour.linear), forward_slot(detour.linear)
+    before, own[slot] = own.get(slot), partial(_forward_or_detour, detour.linear)
+    token = _detour.set(detour)
+    try:
+        return head(hidden)
+    finally:
+        _detour.reset(token)
+        if before is None:
+            own.pop(slot, None)
+        else:
+            own[slot] = before

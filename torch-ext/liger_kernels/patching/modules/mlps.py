@@ -1,0 +1,101 @@
+"""Gated MLPs and squared ReLU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._recognize.activations import activation_of
+from ..._recognize.linears import fusable_mlp
+from ..._recognize.mlps import MlpFormula, examine_mlp
+from ..._recognize.probe import Function, ModuleClass
+from ..._runtime.private import parameters_of, submodules_of
+from ...fused.mlp import MLP, gated_mlp
+from ...ops.glu.op import activated, glu
+from ..record import ran, skipped
+from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
+from .experts import find_experts
+
+
+@dataclass(frozen=True)
+class MlpSwap(Swap[MlpFormula]):
+    saved_as = "glu"
+    fuse: bool  #: whether the linear layers join the activation in one node
+
+    def recognize(self, base: ModuleClass) -> MlpFormula | Left:
+        return examine_mlp(base).formula or Left("its forward is not a known gated MLP")
+
+    def attributes(self, base: ModuleClass, formula: MlpFormula) -> dict[str, Function]:
+        plain, fuse = base.forward, self.fuse
+
+        def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
+            activation = formula.activation_of(self)
+            if named or len(inputs) != 1 or activation is None or base.forward is not plain:
+                skipped(self, "glu", OTHER_CALL if activation else "its activation has a hook or no kernel")
+                return base.forward(self, *inputs, **named)
+            (x,) = inputs
+            if fuse and not isinstance(mlp := fusable_mlp(self, activation, packed=formula.packed), str):
+                ran(self, "glu", x)
+                return gated_mlp(x, mlp)
+            parts = submodules_of(self)
+            if formula.packed:
+                gate, up = parts["gate_up_proj"](x), None
+            else:
+                gate, up = parts["gate_proj"](x), parts["up_proj"](x)
+            ran(self, "glu", gate, up)
+            return parts["down_proj"](glu(gate, up, activation=activation))
+
+        return {"forward": forward}
+
+
+@dataclass(frozen=True)
+class ReluSquaredSwap(Swap[None]):
+    saved_as = "relu_squared"
+
+    def recognize(self, base: ModuleClass) -> None:
+        """Its class is one of transformers' that are known by name."""
+
+    def attributes(self, base: ModuleClass, facts: None) -> dict[str, Function]:
+        plain = base.forward
+
+        def forward(self: nn.Module, input: Tensor) -> Tensor:
+            if base.forward is not plain or not input.dim():
+                skipped(self, "relu_squared", OTHER_CALL)
+                return base.forward(self, input)
+            ran(self, "relu_squared", input)
+            return activated(input, "relu2")
+
+        return {"forward": forward}
+
+
+def find_mlp(module: nn.Module, *, fuse: bool) -> Found:
+    if activation_of(module) == "relu2":
+        return ReluSquaredSwap()
+    if "down_proj" in parameters_of(module):
+        return find_experts(module, fuse=fuse)
+    if "down_proj" not in submodules_of(module):
+        return None
+    swap = MlpSwap(fuse=fuse)
+    formula = swap.recognize(type(module))
+    if isinstance(formula, Left):
+        return formula
+    if formula.activation_name and formula.activation_of(module) is None:
+        return Left(
+            f"its activation, {type(getattr(module, formula.activation_name)).__name__}, has a hook or no kernel"
+        )
+    return swap
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    return isinstance(swap_of(module), MlpSwap)
+
+
+def as_fusable_mlp(module: nn.Module) -> MLP | str:
+    """Our gated MLP as a node takes it, or why this module cannot be fused as one."""
+    formula = fusable_facts(module, MlpSwap)
+    if isinstance(formula, str):
+        return f"the MLP {formula}"
+    activation = formula.activation_of(module)
+    if activation is None:
+        return "the MLP's activation has a hook or no kernel"
+    return fusable_mlp(module, activation, packed=formula.packed)

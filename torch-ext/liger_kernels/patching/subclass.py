@@ -1,0 +1,182 @@
+"""Giving one module another forward, by moving it to a generated subclass that has its class's name.
+
+Unlike a forward set on the instance, that survives deepcopy, pickling, DataParallel and `kernelize`.
+"""
+
+import dataclasses
+import functools
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from torch import nn
+
+from .. import _pickles
+from .._recognize.hooks import attachment
+from .._recognize.probe import Function, ModuleClass
+from .._runtime.private import is_bare
+from .integrations.hub_layers import gives_way
+from .wrappers import move_to_class
+
+Facts = TypeVar("Facts")
+#: Why a patched forward ran the class's own.
+OTHER_CALL = "its class has another forward now, or it was called with other arguments than we probed"
+HIDDEN_BY_DECORATOR = "a decorator hides its forward"
+# On a generated subclass. Every copy of the package, of any release, knows such a class by the first.
+_SWAP, _INSTALLED = "_liger_swap", "_liger_installed"
+
+
+class Left(NamedTuple):
+    """Why a module stays as it is."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Swap(ABC, Generic[Facts]):
+    """One way to patch a class. Its fields are the choices that were made for a module, and all that a pickle holds."""
+
+    saved_as: ClassVar[str]  #: its name in a pickle
+    note: str = field(default="", compare=False, kw_only=True)  #: for the report
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _pickles.register(cls.saved_as, lambda base, choices: blank_module(base, cls.from_choices(choices)))
+
+    @property
+    def switch(self) -> str:
+        """The argument of `patch` that governs it."""
+        return self.saved_as
+
+    @abstractmethod
+    def recognize(self, base: ModuleClass) -> Facts | Left:
+        """What the class computes. The result is hashable."""
+
+    @abstractmethod
+    def attributes(self, base: ModuleClass, facts: Facts) -> dict[str, Any]:
+        """The subclass's `forward`, and whatever else it has."""
+
+    def choices(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.compare}
+
+    @classmethod
+    def from_choices(cls, choices: Mapping[str, Any]) -> "Swap[Facts]":
+        return cls(**choices)
+
+
+#: What is found for a module: None if it is of another kind.
+Found = Swap[Any] | Left | None
+
+
+class _Installed(NamedTuple):
+    """What a generated subclass was made from."""
+
+    kind: type
+    facts: Any
+    base: ModuleClass
+    plain_forward: Function
+    our_forward: Function
+
+
+class View:
+    """Stands in for a module as `self`, with a few attributes replaced."""
+
+    def __init__(self, module: nn.Module, replaced: Mapping[str, object]) -> None:
+        self._viewed, self._replaced = module, replaced
+
+    def __getattr__(self, name: str) -> object:
+        return self._replaced[name] if name in self._replaced else getattr(self._viewed, name)
+
+
+@functools.cache
+def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Facts) -> ModuleClass:
+    attributes = swap.attributes(base, facts)
+    forward = attributes["forward"]
+    signature = vars(forward).get("__signature__")
+    functools.update_wrapper(forward, plain)
+    if signature is not None:  # accelerate would follow the link when it unwraps, and so drop our forward
+        del forward.__wrapped__
+        forward.__signature__ = signature
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> object:
+        if _SWAP not in vars(type(self)):  # somebody's subclass of ours
+            return object.__reduce_ex__(self, protocol)
+        return _pickles.reduction(swap.saved_as, base, swap.choices(), state=self.__getstate__())
+
+    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
+        if name == "forward" and gives_way(self, value):
+            vars(self).pop("forward", None)
+        else:
+            base.__setattr__(self, name, value)
+
+    namespace: dict[str, object] = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": __reduce_ex__,
+        _SWAP: swap,
+        _INSTALLED: _Installed(type(swap), facts, base, plain, forward),
+    }
+    if hasattr(base, "kernel_layer_name"):
+        namespace["__setattr__"] = __setattr__
+    metaclass: Any = type(base)
+    return metaclass(base.__name__, (base,), namespace | attributes)
+
+
+def _patched_class(base: ModuleClass, swap: Swap[Any]) -> ModuleClass:
+    facts = swap.recognize(base)
+    if isinstance(facts, Left):  # a pickle's, under another release of its library
+        warnings.warn(f"{base.__name__} is restored without its kernels: {facts.reason}.", stacklevel=1)
+        return base
+    return _subclass(base, base.forward, swap, facts)  # type: ignore[arg-type]
+
+
+def blank_module(base: ModuleClass, swap: Swap[Any]) -> nn.Module:
+    """For a pickle or a copy to fill."""
+    return object.__new__(_patched_class(base, swap))
+
+
+def put(module: nn.Module, swap: Swap[Any]) -> None:
+    move_to_class(module, _patched_class(type(module), swap))
+
+
+def _unswapped(cls: type) -> type:
+    """FSDP2 and parametrizations put subclasses of their own on top of ours. Those are rebuilt without it."""
+    if _SWAP in vars(cls):
+        (base,) = cls.__bases__
+        return base
+    if not hasattr(cls, _SWAP):
+        return cls
+    return type(cls)(cls.__name__, tuple(map(_unswapped, cls.__bases__)), dict(vars(cls)))
+
+
+def take_back(module: nn.Module) -> None:
+    if hasattr(type(module), _SWAP):
+        move_to_class(module, _unswapped(type(module)))
+
+
+def swap_of(module: nn.Module) -> Swap[Any] | None:
+    return getattr(type(module), _SWAP, None)
+
+
+def plain_class(module: nn.Module) -> ModuleClass:
+    """The class that the module had when it was patched, or else has."""
+    installed: _Installed | None = getattr(type(module), _INSTALLED, None)
+    return type(module) if installed is None else installed.base
+
+
+def fusable_facts(module: nn.Module, kind: type[Swap[Facts]], *, harmless_hooks: str | None = None) -> Facts | str:
+    """What the module computes, if a call would run only the forward of that swap, so that a caller may fuse it.
+
+    Otherwise the reason, worded to follow the module's name.
+    """
+    cls = type(module)
+    installed: _Installed | None = getattr(cls, _INSTALLED, None)
+    if installed is None or installed.kind is not kind:
+        return "does not have our kernel"
+    is_replaced = installed.base.forward is not installed.plain_forward or cls.forward is not installed.our_forward
+    if is_replaced or cls.__call__ is not nn.Module.__call__:
+        return "has been given another forward"
+    return installed.facts if is_bare(module) else attachment(module, harmless=harmless_hooks) or installed.facts

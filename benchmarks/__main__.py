@@ -24,16 +24,17 @@ from . import (
     losses,
     mlps,
     norm_variants,
-    ops,
     policies,
     report,
+    step_ops,
     trainers,
     training,
 )
 from .case import Settings, installed
 from .timing import free_memory
 
-AREAS = from_specs, ops, norm_variants, attention, mlps, losses, divergences, policies, decoding, training, trainers
+OPS = from_specs, step_ops, norm_variants, attention
+AREAS = *OPS, mlps, losses, divergences, policies, decoding, training, trainers
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 PACKAGES = "torch", "triton", "triton-ascend", "transformers", "kernels", "trl", "liger-kernel", "cut-cross-entropy"

@@ -11,7 +11,7 @@ from torch import Tensor
 from liger_kernels.nn import LigerEmbeddingFunction, attention, liger_sparsemax
 
 from .case import LIGER, Case, Result, Settings, contenders, peer
-from .ops import LIGER_FUNCTIONS, race_training
+from .step_ops import LIGER_FUNCTIONS, race_training
 
 
 def eager_sparsemax(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from liger_kernels.nn import distillation, divergences
 
 from .case import LIGER, Case, Result, Settings, contenders, peer
 from .losses import bare_matmuls, head, race_losses
-from .ops import race_training
+from .step_ops import race_training
 
 TOKENS, WIDTH, VOCABULARY = 8192, 4096, 128256
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_kernels._check.spec import Benchmark, OpFunction, OpSpec
+from liger_kernels._check.op_spec import Benchmark, OpFunction, OpSpec
 from liger_kernels._check.specs import SPECS
 
 from .case import LIGER, Case, Result, Settings, contenders, peer
-from .ops import LIGER_FUNCTIONS, race_training
+from .step_ops import LIGER_FUNCTIONS, race_training
 
 #: Liger's function for an op, where it has another name or needs more arguments. Each takes its module first.
 LIGER_CALLS: dict[str, OpFunction] = {

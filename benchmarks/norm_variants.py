@@ -9,7 +9,7 @@ from torch import Tensor
 from liger_kernels.nn import norm_variants
 
 from .case import LIGER, Case, Result, Settings, contenders, peer
-from .ops import LIGER_FUNCTIONS, eager_rms_norm, race_training
+from .step_ops import LIGER_FUNCTIONS, eager_rms_norm, race_training
 
 EPS = 1e-6
 

@@ -13,7 +13,7 @@ import liger_kernels
 from benchmarks.benchmark import LigerKernelsBenchmark
 from benchmarks.case import Settings, peer
 from benchmarks.from_specs import cases_of
-from liger_kernels._check.spec import OpSpec
+from liger_kernels._check.op_spec import OpSpec
 
 from .compat.harness import packages
 from .hub.harness import python

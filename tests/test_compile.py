@@ -124,9 +124,15 @@ def test_a_kernelized_model(device, launches, mode):
     import kernels
 
     config = transformers.Qwen3Config(
-        vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2,
-        num_key_value_heads=1, head_dim=8, use_cache=False,
-    )  # fmt: skip
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=8,
+        use_cache=False,
+    )
     model = transformers.Qwen3ForCausalLM(config).to(device).train(mode == "TRAINING")
     ids = torch.randint(32, (2, 5), device=device)
 

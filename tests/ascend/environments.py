@@ -1,4 +1,4 @@
-"""Install what the gate needs under .envs: `python -m tests.ascend.environments NAME...`.
+"""Install what the Ascend checks need under .envs: `python -m tests.ascend.environments NAME...`.
 
 What cannot be installed is announced here and skipped by the tests. With CI=true both are failures.
 """

@@ -1,4 +1,4 @@
-"""What the gate refuses in a launch."""
+"""What the Ascend checks refuse in a launch."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What a module of the gate needs. Without it the module is skipped with the reason, or fails with CI=true."""
+"""What a test module here needs. Without it the module is skipped with the reason, or fails with CI=true."""
 
 import importlib.util
 

@@ -1,30 +1,30 @@
-# The Ascend gate, described in docs/ascend.md. `make ascend CASES=rope` runs only the tests that `pytest -k` selects.
+# The Ascend checks, described in docs/ascend.md. `make ascend CASES=rope` runs only the tests that `pytest -k` selects.
 .PHONY: ascend ascend-compile ascend-docs ascend-environments gpu-compile torch-2.7
 
 EXTRA_TESTS += ascend
 PYTEST_ARGS += --ignore tests/ascend
 
-GATE_INSTALL := $(PYTHON) -m tests.ascend.environments
-GATE_ASCEND := TRITON_INTERPRET=0 PYTHONPATH=.envs/triton-ascend:torch-ext
-GATE_GPUS := TRITON_INTERPRET=0 TRITON_CACHE_DIR=.envs/cache/triton TRITON_STORE_BINARY_ONLY=1
+ASCEND_INSTALL := $(PYTHON) -m tests.ascend.environments
+FOR_ASCEND := TRITON_INTERPRET=0 PYTHONPATH=.envs/triton-ascend:torch-ext
+FOR_GPUS := TRITON_INTERPRET=0 TRITON_CACHE_DIR=.envs/cache/triton TRITON_STORE_BINARY_ONLY=1
 # pytest exits with 5 when it has skipped or deselected everything. With CI=true that stays a failure.
-gate_pytest = $(PYTEST) --tb=short --maxschedchunk 1 $(if $(CASES),-k '$(CASES)') $(addprefix tests/ascend/test_,$(1:=.py)) \
+ascend_pytest = $(PYTEST) --tb=short --maxschedchunk 1 $(if $(CASES),-k '$(CASES)') $(addprefix tests/ascend/test_,$(1:=.py)) \
 	|| [ $$? = 5 -a "$$CI" != true ]
 
 ascend: ascend-compile gpu-compile torch-2.7
 
 ascend-environments: $(VENV)
-	$(GATE_INSTALL) triton-ascend ascendnpu-ir-1.0.0 ascendnpu-ir-1.2.0 llvm-19
+	$(ASCEND_INSTALL) triton-ascend ascendnpu-ir-1.0.0 ascendnpu-ir-1.2.0 llvm-19
 
 ascend-compile: ascend-environments
-	$(GATE_ASCEND) $(call gate_pytest,faults lowered sweep)
+	$(FOR_ASCEND) $(call ascend_pytest,faults lowered sweep)
 
 ascend-docs: ascend-environments
-	$(GATE_ASCEND) $(PYTHON) -m tests.ascend.buffer_table
+	$(FOR_ASCEND) $(PYTHON) -m tests.ascend.buffer_table
 
 gpu-compile: $(VENV)
-	$(GATE_GPUS) $(call gate_pytest,gpus)
+	$(FOR_GPUS) $(call ascend_pytest,gpus)
 
 torch-2.7: $(VENV)
-	$(GATE_INSTALL) torch-2.7
-	$(call gate_pytest,torch_2_7)
+	$(ASCEND_INSTALL) torch-2.7
+	$(call ascend_pytest,torch_2_7)

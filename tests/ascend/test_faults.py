@@ -1,4 +1,4 @@
-"""Each of the gate's checks can fail: here is a kernel for each, beside one that passes."""
+"""Each of the sweep's checks can fail: here is a kernel for each, beside one that passes."""
 
 import importlib
 import os

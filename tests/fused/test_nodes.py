@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from liger_kernels.fused import mlp as fused
+from liger_kernels.fused import gated_mlp as fused
 from liger_kernels.fused.norm_qkv import norm_qkv
 from liger_kernels.fused.projection import Dense
 from liger_kernels.ops.norm.reference import Norm, NormOptions

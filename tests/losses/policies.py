@@ -38,10 +38,26 @@ def sequence_log_probs(logits, target, average):
 
 
 def paired(
-    kind, x, weight, target, bias=None, ref_input=None, ref_weight=None, ref_bias=None, *, beta=0.1, alpha=1.0,
-    compute_nll_loss=None, average_log_prob=False, loss_type="sigmoid", label_smoothing=0.0, discopop_tau=0.05,
-    gamma=0.5, nll_target=None, use_ref_model=True,
-):  # fmt: skip
+    kind,
+    x,
+    weight,
+    target,
+    bias=None,
+    ref_input=None,
+    ref_weight=None,
+    ref_bias=None,
+    *,
+    beta=0.1,
+    alpha=1.0,
+    compute_nll_loss=None,
+    average_log_prob=False,
+    loss_type="sigmoid",
+    label_smoothing=0.0,
+    discopop_tau=0.05,
+    gamma=0.5,
+    nll_target=None,
+    use_ref_model=True,
+):
     logits, average, e = logits_of(x, weight, bias), average_log_prob or kind in ("simpo", "orpo"), label_smoothing
     own = ratios = sequence_log_probs(logits, target, average)
     if kind == "dpo" and use_ref_model:
@@ -72,9 +88,20 @@ def paired(
 
 
 def kto(
-    x, weight, target, liked, bias=None, ref_input=None, ref_weight=None, ref_bias=None, kl=0, *, beta=0.1,
-    use_ref_model=True, average_log_prob=False,
-):  # fmt: skip
+    x,
+    weight,
+    target,
+    liked,
+    bias=None,
+    ref_input=None,
+    ref_weight=None,
+    ref_bias=None,
+    kl=0,
+    *,
+    beta=0.1,
+    use_ref_model=True,
+    average_log_prob=False,
+):
     logits = logits_of(x, weight, bias)
     own = ratios = sequence_log_probs(logits, target, average_log_prob)
     if use_ref_model:
@@ -84,11 +111,27 @@ def kto(
 
 
 def grpo_terms(
-    logp, mask, advantages, ref, old, *, loss_type="dapo", beta=0.04, epsilon_low=0.2, epsilon_high=0.2,
-    importance_sampling_level="token", delta=None, use_bias_correction_kl=False, vllm_is_ratio=None,
-    sapo_temperature_pos=1.0, sapo_temperature_neg=1.05, vespo_k_pos=2.0, vespo_lambda_pos=3.0, vespo_k_neg=3.0,
+    logp,
+    mask,
+    advantages,
+    ref,
+    old,
+    *,
+    loss_type="dapo",
+    beta=0.04,
+    epsilon_low=0.2,
+    epsilon_high=0.2,
+    importance_sampling_level="token",
+    delta=None,
+    use_bias_correction_kl=False,
+    vllm_is_ratio=None,
+    sapo_temperature_pos=1.0,
+    sapo_temperature_neg=1.05,
+    vespo_k_pos=2.0,
+    vespo_lambda_pos=3.0,
+    vespo_k_neg=3.0,
     vespo_lambda_neg=2.0,
-):  # fmt: skip
+):
     """Each token's loss, KL and clipping, one sequence at a time."""
     rows = []
     for i, (p, m, a) in enumerate(zip(logp, mask, advantages.tolist(), strict=True)):
@@ -115,9 +158,18 @@ def grpo_terms(
 
 
 def grpo_of_logits(
-    logits, ids, mask, advantages, ref, old, *, temperature=1.0, max_completion_length=None, num_items_in_batch=None,
+    logits,
+    ids,
+    mask,
+    advantages,
+    ref,
+    old,
+    *,
+    temperature=1.0,
+    max_completion_length=None,
+    num_items_in_batch=None,
     **options,
-):  # fmt: skip
+):
     loss, kl, clipped = grpo_terms(picked(logits / temperature, ids), mask, advantages, ref, old, **options)
     kind, count = options.get("loss_type", "dapo"), mask.sum()
     if kind in ("grpo", "sapo"):

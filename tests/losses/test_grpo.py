@@ -138,9 +138,14 @@ def test_bad_input(device):
     (x, weight, _), logits = model(device), randn(4, 4, VOCABULARY, device=device)
     ids, mask, advantages, ref, _ = rollout(logits[:, 1:])
     fused = partial(
-        lk.liger_fused_linear_grpo, _input=x, weight=weight, selected_token_ids=ids, attention_mask=mask,
-        advantages=advantages, ref_per_token_logps=ref,
-    )  # fmt: skip
+        lk.liger_fused_linear_grpo,
+        _input=x,
+        weight=weight,
+        selected_token_ids=ids,
+        attention_mask=mask,
+        advantages=advantages,
+        ref_per_token_logps=ref,
+    )
     plain = partial(
         lk.triton_grpo_loss, logits=logits, old_logp=None, ref_logp=ref, completion_ids=ids, advantages=advantages
     )

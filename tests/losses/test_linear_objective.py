@@ -118,9 +118,11 @@ def test_a_loss_scale_reaches_fp16_gradients_in_time(device):
     got, plain, exact = (
         policies.results(function, values, options, factor=2**24)[-2:]
         for function, values in (
-            (liger_fused_linear_grpo, tensors), (policies.grpo, tensors), (policies.grpo, [*map(in_fp64, tensors)])
+            (liger_fused_linear_grpo, tensors),
+            (policies.grpo, tensors),
+            (policies.grpo, [*map(in_fp64, tensors)]),
         )
-    )  # fmt: skip
+    )
     for triple in zip(got, plain, exact, strict=True):
         assert_accurate(*triple)
 

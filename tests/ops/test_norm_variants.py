@@ -131,9 +131,17 @@ def test_partly_frozen(device, tiling, name):
 
 @pytest.mark.parametrize(
     ("name", "absent"),
-    [("per sample", [1]), ("per sample", [1, 3]), ("per token", [1, 3]), ("dyt", [2]), ("dyt", [3]), ("poly", [2]),
-     ("group", [1]), ("group", [1, 2])],
-)  # fmt: skip
+    [
+        ("per sample", [1]),
+        ("per sample", [1, 3]),
+        ("per token", [1, 3]),
+        ("dyt", [2]),
+        ("dyt", [3]),
+        ("poly", [2]),
+        ("group", [1]),
+        ("group", [1, 2]),
+    ],
+)
 def test_absent_parameters(device, tiling, name, absent):
     ours, eager, inputs = make(name, (2, 2, 150), device)
     check(ours, eager, *(None if i in absent else t for i, t in enumerate(inputs)))

@@ -14,7 +14,6 @@ from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 from . import nn
-from .patching.model import ModelSwap
 from .patching.modules.attention import AttentionSwap
 from .patching.modules.decoder_layer import LayerSwap
 from .patching.modules.experts import ExpertsSwap
@@ -22,6 +21,7 @@ from .patching.modules.mlps import MlpSwap, ReluSquaredSwap
 from .patching.modules.norms import LayerNormSwap, RmsNormSwap
 from .patching.subclass import Swap, blank_module
 from .patching.switches import Switches
+from .patching.whole_model import ModelSwap
 
 # The installed package, a build's id, or the name that `kernels` gave a build before there were ids.
 _MODULE_NAME = re.compile(r"(liger_kernels|_liger_kernels_[a-z]+_\w+|liger_kernels_[0-9a-f]{6,})(\.(?P<path>.+))?")

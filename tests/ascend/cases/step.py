@@ -3,8 +3,8 @@
 import torch
 
 import liger_kernels as lk
-from liger_kernels._check.spec import HIDDEN, INTERMEDIATE
-from liger_kernels.fused.mlp import MLP, gated_mlp
+from liger_kernels._check.op_spec import HIDDEN, INTERMEDIATE
+from liger_kernels.fused.gated_mlp import MLP, gated_mlp
 from liger_kernels.fused.norm_qkv import norm_qkv
 from liger_kernels.fused.projection import dense
 from liger_kernels.ops.glu.op import activated

@@ -30,9 +30,15 @@ def kto(ours):
 def grpo(options, ours):
     """Each batch of completions serves two steps, so the second is off policy."""
     config = GRPOConfig(
-        **SETTINGS, **SHORT_COMPLETIONS, **options, num_generations=2, num_iterations=2, beta=0.1, temperature=0.8,
+        **SETTINGS,
+        **SHORT_COMPLETIONS,
+        **options,
+        num_generations=2,
+        num_iterations=2,
+        beta=0.1,
+        temperature=0.8,
         use_liger_kernel=ours,
-    )  # fmt: skip
+    )
     return train(GRPOTrainer, config, (), "kl", "reward", reward_funcs=evenness)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._runtime import Launch
 from .inputs import MODEL, ODD, SMALL, Inputs
-from .spec import OpFunction, OpSpec
+from .op_spec import OpFunction, OpSpec
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 TIMED = "bf16"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime import private
-from ..fused.mlp import MLP
+from ..fused.gated_mlp import MLP
 from ..fused.projection import Dense, Projection
 from .hooks import attachment
 from .probe import (

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import _runtime as rt
 from ..ops.glu.passes import backward_in_place
-from .mlp import MLP, gated_mlp
+from .gated_mlp import MLP, gated_mlp
 from .node import Node
 from .projection import ParameterGrads, Projection
 

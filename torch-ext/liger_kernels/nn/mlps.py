@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._recognize.linears import fusable_mlp
 from .._runtime import check_choice, check_floats, check_number, check_shape, require
 from ..fused.experts import Routing, routed
-from ..fused.mlp import MLP, gated_mlp
+from ..fused.gated_mlp import MLP, gated_mlp
 from ..fused.projection import dense
 from ..ops.glu.op import geglu, swiglu
 

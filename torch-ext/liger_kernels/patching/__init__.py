@@ -1,7 +1,8 @@
 """Puts the kernels into a transformers model, undoes that, and reports what ran. docs/models.md describes it.
 
-instance.py walks the model. modules/ and model.py say what each kind of module becomes, and subclass.py moves it there.
-head/ is the loss, and integrations/ the seams with other libraries. This folder imports `_recognize` and all below it.
+instance.py walks the model. modules/ and whole_model.py say what each kind of module becomes, and subclass.py moves it
+there. head/ is the loss, and integrations/ the seams with other libraries. This folder imports `_recognize` and all
+below it.
 """
 
 from .instance import PatchReport, patch, unpatch

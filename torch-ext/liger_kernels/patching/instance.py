@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .head.linear import head_owner
+from .head.weight import head_owner
 from .integrations import trl
 from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
-from .model import ModelSwap, find_loss
 from .modules.attention import find_attention
 from .modules.decoder_layer import find_layer
 from .modules.mlps import find_mlp
@@ -19,6 +18,7 @@ from .modules.norms import find_norm
 from .record import forget
 from .subclass import Found, Left, Swap, put, take_back
 from .switches import Switches, check_switches, is_model
+from .whole_model import ModelSwap, find_loss
 from .wrappers import runs_class_forward
 
 

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from ..spec import OpSpec
+from ..op_spec import OpSpec
 
 SPECS: list[OpSpec] = [
     spec for file in pkgutil.iter_modules(__path__) for spec in importlib.import_module(f".{file.name}", __name__).SPECS

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...ops.affine_norm.op import liger_dyt, modulated_rms_norm
 from ..inputs import Inputs
-from ..spec import OpSpec, Sweep, wide
-from .norm import EPS
+from ..op_spec import OpSpec, Sweep, wide
+from .norms import EPS
 
 
 def _modulated_inputs(new: Inputs, *, per_token: bool) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...nn.attention import liger_fused_neighborhood_attention, liger_multi_token_attention
-from ..spec import LLAMA_HEAD_SIZE, OpSpec, wide
+from ..op_spec import LLAMA_HEAD_SIZE, OpSpec, wide
 
 _WINDOW, _DILATION, _SCALE = 5, 2, 0.1
 

@@ -7,7 +7,7 @@ from ...losses.causal_lm import LigerForCausalLMLoss
 from ...losses.cross_entropy import liger_cross_entropy, liger_fused_linear_cross_entropy
 from ...losses.log_probs import linear_log_probs
 from ..inputs import Inputs
-from ..spec import LLAMA_VOCABULARY, VOCABULARY, OpSpec, Sweep, wide
+from ..op_spec import LLAMA_VOCABULARY, VOCABULARY, OpSpec, Sweep, wide
 
 
 def _head_loss(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

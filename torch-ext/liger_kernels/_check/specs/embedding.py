@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...nn.embedding import LigerEmbeddingFunction
 from ..inputs import Inputs
-from ..spec import OpSpec, Sweep
+from ..op_spec import OpSpec, Sweep
 
 
 def _lookup(new: Inputs) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...fused.mlp import MLP, residual_mlp
+from ...fused.gated_mlp import MLP, residual_mlp
 from ...fused.projection import dense
 from ...ops.norm.reference import Norm, NormOptions
 from ..inputs import Inputs
-from ..spec import OpSpec, Sweep
-from .norm import EPS, eager_rms_norm
+from ..op_spec import OpSpec, Sweep
+from .norms import EPS, eager_rms_norm
 
 
 def _mlp_inputs(new: Inputs) -> tuple[Tensor, ...]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...nn.relu_squared import liger_relu_squared
 from ...ops.glu.op import geglu, glu, swiglu
 from ..inputs import MODEL, Inputs
-from ..spec import INTERMEDIATE, Benchmark, OpSpec, Sweep
+from ..op_spec import INTERMEDIATE, Benchmark, OpSpec, Sweep
 
 
 def _gate_and_up(new: Inputs) -> tuple[Tensor, Tensor]:

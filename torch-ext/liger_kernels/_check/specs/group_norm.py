@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from ...ops.group_norm.op import liger_group_norm
 from ..inputs import MODEL, Inputs
-from ..spec import Benchmark, OpSpec, Sweep
+from ..op_spec import Benchmark, OpSpec, Sweep
 
 
 def _inputs(new: Inputs) -> tuple[object, ...]:

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from ...ops.norm_rope.op import rms_norm_rope
 from ..inputs import Inputs
-from ..spec import LLAMA_HEAD_SIZE, OpSpec
-from .norm import eager_rms_norm
+from ..op_spec import LLAMA_HEAD_SIZE, OpSpec
+from .norms import eager_rms_norm
 from .rope import eager_rope, rope_inputs
 
 

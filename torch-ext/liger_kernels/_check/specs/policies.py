@@ -9,7 +9,7 @@ from torch import Tensor
 from ...nn.grpo import liger_fused_linear_grpo, triton_grpo_loss
 from ...nn.preference import liger_fused_linear_dpo
 from ..inputs import Inputs
-from ..spec import LLAMA_VOCABULARY, OpSpec, wide
+from ..op_spec import LLAMA_VOCABULARY, OpSpec, wide
 
 _spec = partial(OpSpec, sweep=LLAMA_VOCABULARY, benchmarks=())
 

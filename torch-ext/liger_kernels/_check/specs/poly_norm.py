@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ops.poly_norm.op import liger_poly_norm
-from ..spec import OpSpec, Sweep, wide
-from .norm import EPS
+from ..op_spec import OpSpec, Sweep, wide
+from .norms import EPS
 
 
 def _eager(x: Tensor, joined: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...ops.rope import op
 from ..inputs import MODEL, Inputs
-from ..spec import LLAMA_HEAD_SIZE, Benchmark, OpSpec, wide
+from ..op_spec import LLAMA_HEAD_SIZE, Benchmark, OpSpec, wide
 
 
 def eager_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ...nn.softmax import liger_softmax, liger_sparsemax
 from ..inputs import Inputs
-from ..spec import OpSpec, Sweep, wide
-from .norm import matrices
+from ..op_spec import OpSpec, Sweep, wide
+from .norms import matrices
 
 _WIDTHS = Sweep("hidden", (4096, 1, 577, 32768))
 

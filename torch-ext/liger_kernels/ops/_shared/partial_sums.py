@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ... import _runtime as rt
 from ..._runtime import jit, tl
-from .tiles import load, store, tile_rows
+from .tile_access import load, store, tile_rows
 
 
 @jit

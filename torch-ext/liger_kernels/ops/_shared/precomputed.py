@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _runtime as rt
 from ..._runtime import jit, tl
-from .tiles import load, store
+from .tile_access import load, store
 
 _PROGRAMS_A_CORE = 16  # enough to fill the memory's pipeline, and few enough to leave at once for a factor of 1
 

@@ -14,7 +14,7 @@ from ... import _runtime as rt
 from ..._runtime import jit, tl
 from .outputs import empty_grad, empty_like
 from .partial_sums import PartialSum
-from .tiles import load
+from .tile_access import load
 
 
 @jit

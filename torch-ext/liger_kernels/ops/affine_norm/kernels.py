@@ -6,7 +6,7 @@ described in _shared/split_rows.py.
 
 from ..._runtime import jit, tl
 from .._shared.split_rows import row_rms
-from .._shared.tiles import load, load_weight, rounded, store, store_if_given, tile_rows
+from .._shared.tile_access import load, load_weight, rounded, store, store_if_given, tile_rows
 
 
 @jit

@@ -1,7 +1,7 @@
 """One kernel for both passes. A program takes a tile of one output row at a time."""
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, store
+from .._shared.tile_access import load, store
 
 
 @jit

@@ -4,7 +4,7 @@ q is the student's distribution and p the teacher's. reference.py gives the kind
 """
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load_span, quick_exp, store_span
+from .._shared.tile_access import load_span, quick_exp, store_span
 from ..token_stats.kernels import AT_LOG_PROB, AT_LOG_SUM, AT_TOP, N_STATS
 
 

@@ -4,7 +4,7 @@ A frequent index would keep one program busy for long, so a first launch sums ea
 """
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, store
+from .._shared.tile_access import load, store
 
 
 @jit

@@ -2,7 +2,7 @@
 
 from ..._runtime import jit, tl
 from .._shared.activations import activate
-from .._shared.tiles import load, rounded, store, tile_rows
+from .._shared.tile_access import load, rounded, store, tile_rows
 
 
 @jit

@@ -5,7 +5,7 @@ described in _shared/split_rows.py.
 """
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, load_weight, store, store_if_given, tile_rows
+from .._shared.tile_access import load, load_weight, store, store_if_given, tile_rows
 
 
 @jit

@@ -1,7 +1,7 @@
 """One kernel makes a band from two sequences, or a sequence from a band and another. That serves both passes."""
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, store, tile_rows
+from .._shared.tile_access import load, store, tile_rows
 
 
 @jit

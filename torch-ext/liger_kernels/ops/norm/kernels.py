@@ -5,7 +5,7 @@ A row that fits a tile is read once. A wider one is read again for each statisti
 
 from ..._runtime import jit, tl
 from .._shared.activations import activate
-from .._shared.tiles import load, rounded, store, tile_rows
+from .._shared.tile_access import load, rounded, store, tile_rows
 
 
 @jit

@@ -4,7 +4,7 @@ A head is three tiles: the two halves that turn, and the channels beyond them.
 """
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, store
+from .._shared.tile_access import load, store
 
 
 @jit

@@ -1,7 +1,7 @@
 """The rotary kernel. A program takes one token at a time, loads its angles once, and turns every head by them."""
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, store
+from .._shared.tile_access import load, store
 
 
 @jit

@@ -1,7 +1,7 @@
 """A row that fits a tile is read once, and a wider one again for each statistic."""
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load, store, tile_rows
+from .._shared.tile_access import load, store, tile_rows
 
 
 @jit

@@ -5,7 +5,7 @@ gradient UPSTREAM.
 """
 
 from ..._runtime import jit, tl
-from .._shared.tiles import load_span, quick_exp, store_span
+from .._shared.tile_access import load_span, quick_exp, store_span
 from . import reference
 
 # The columns of a token's statistics, as a kernel may name them.

@@ -1,5 +1,5 @@
 """A model's loss. Its own forward runs on a view of the model in which the head is lazy and the loss is ours.
 
 forward.py makes that view, and call.py holds what one call knows. lazy_logits.py is what the forward gets from the
-head, deferred.py is what the caller may get as logits, and linear.py reaches the head's weight.
+head, deferred.py is what the caller may get as logits, and weight.py reaches the head's weight.
 """

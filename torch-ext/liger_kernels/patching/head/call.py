@@ -15,7 +15,7 @@ from ...losses.labels import count_labels_early
 from ..record import ran, skipped
 from .deferred import deferred_linear
 from .lazy_logits import LazyLogits
-from .linear import linear_of, with_whole_weight
+from .weight import linear_of, with_whole_weight
 
 FUSED, UNFUSED = "fused_linear_cross_entropy", "cross_entropy"
 METRICS = ("token_accuracy", "predicted_tokens", "z_loss")

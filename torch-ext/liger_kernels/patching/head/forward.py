@@ -15,7 +15,7 @@ from ..subclass import View
 from ..wrappers import redecorated
 from .call import FUSED, METRICS, OUR_KEYWORDS, SHARED_KEYWORDS, UNFUSED, Call, Keywords, say_unfused
 from .lazy_logits import LazyLogits
-from .linear import head_owner
+from .weight import head_owner
 
 #: One of transformers' output classes, or a tuple.
 ModelOutput: TypeAlias = Any

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._recognize.data_flow import AttentionCall, LayerParts, PreNormLayer, pre_norm_layer
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime.private import submodules_of
-from ...fused.mlp import mlp_of_sum, residual_mlp
+from ...fused.gated_mlp import mlp_of_sum, residual_mlp
 from ...fused.norm_qkv import norm_qkv
 from ...ops.norm.op import add_norm
 from ..record import open_step, ran, skipped

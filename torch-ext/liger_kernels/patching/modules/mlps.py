@@ -10,7 +10,7 @@ from ..._recognize.linears import fusable_mlp
 from ..._recognize.mlps import MlpFormula, examine_mlp
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime.private import parameters_of, submodules_of
-from ...fused.mlp import MLP, gated_mlp
+from ...fused.gated_mlp import MLP, gated_mlp
 from ...ops.glu.op import activated, glu
 from ..record import ran, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of

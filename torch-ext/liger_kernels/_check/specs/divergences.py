@@ -8,7 +8,7 @@ from torch import Tensor
 from ...losses import divergences as ours
 from ...nn.distillation import liger_fused_linear_cosine
 from ..inputs import Inputs
-from ..spec import LLAMA_VOCABULARY, OpSpec, wide
+from ..op_spec import LLAMA_VOCABULARY, OpSpec, wide
 
 _spec = partial(OpSpec, sweep=LLAMA_VOCABULARY, benchmarks=())
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from ..inputs import MODEL
-from ..spec import Benchmark, OpSpec, Sweep, wide
+from ..op_spec import Benchmark, OpSpec, Sweep, wide
 
 EPS = 1e-6
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import liger_kernels as lk
-from liger_kernels._check.specs.norm import eager_rms_norm
+from liger_kernels._check.specs.norms import eager_rms_norm
 
 from .case import LIGER, Case, Result, Settings, contenders, peer, training_step
 from .timing import bytes_per_us, device_us, race, wall_us

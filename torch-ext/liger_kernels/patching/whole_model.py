@@ -14,7 +14,7 @@ from .._runtime.private import submodules_of
 from .families import MODELING_MODULES
 from .head.call import FUSED, UNFUSED
 from .head.forward import ModelOutput, forward_with_loss
-from .head.linear import head_owner, linear_of
+from .head.weight import head_owner, linear_of
 from .integrations import trl
 from .record import is_decoding, step_of
 from .subclass import HIDDEN_BY_DECORATOR, Found, Left, Swap, plain_class

@@ -1,4 +1,7 @@
-"""Every op and layer under torch.compile, with no graph break and no second compilation, and in a CUDA graph."""
+"""A step's ops and layers under torch.compile, with no graph break and no second compilation, and in a CUDA graph.
+
+tests/ascend/on_torch_2_7.py compiles every op's spec as one graph.
+"""
 
 import types
 

@@ -31,4 +31,6 @@ def faults(call, slow_because=""):
         if not slow_because:
             own += [f"slow path: {path}" for path in compiled.slow]
         found += [f"{version}: {fault}" for fault in own]
+    if any("overflow" in fault or "retry" in fault or "margin" in fault for fault in found):
+        found.append(f"these compilers have {BUFFER} bytes: a plan with more `fp32_values` gets smaller tiles")
     return found

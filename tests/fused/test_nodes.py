@@ -12,6 +12,7 @@ from liger_kernels.fused.norm_qkv import norm_qkv
 from liger_kernels.fused.projection import Dense
 from liger_kernels.ops.norm.reference import Norm, NormOptions
 
+from ..losses.test_linear_losses import Work
 from ..oracle import DTYPES, as_tuple, check, randn, strided
 
 OPTIONS = NormOptions(1e-6)
@@ -131,7 +132,7 @@ def test_a_result_may_be_changed_in_place(device, name, bias):
 
 @every_node
 def test_saved_tensors_may_be_offloaded(device, name):
-    """A node asks its saved tensors which gradients are wanted, and then gets copies."""
+    """The backward then gets copies of them."""
     ours, eager, _ = NODES[name]
 
     def offloaded(*tensors):
@@ -139,6 +140,20 @@ def test_saved_tensors_may_be_offloaded(device, name):
             return ours(*tensors)
 
     check(offloaded, eager, *inputs(name, device, bias=True))
+
+
+def test_a_weight_that_thaws_after_the_forward_costs_no_matmul(device):
+    products = []
+    for thaws in False, True:
+        x, *parameters = inputs("mlp", device)
+        weights = [weight.requires_grad_(False) for weight in parameters[::2]]
+        y = NODES["mlp"][0](x, *parameters)
+        for weight in weights:
+            weight.requires_grad_(thaws)
+        with Work() as work:
+            y.sum().backward()
+        products.append(work.products)
+    assert products[0] == products[1]
 
 
 class LowRank(NamedTuple):

@@ -5,6 +5,7 @@ import io
 import pickle
 import pickletools
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,15 +75,43 @@ def reloaded(value):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_names_only_restore(name):
     saved = saved_model(liger_kernels, name)
-    assert names_of_ours(saved) == {"liger_kernels:restore"}
+    assert names_of_ours(saved) == {"liger_kernels.saving restore"}
     assert_trains_as_before(reloaded(saved))
 
 
 def test_the_modules_and_a_registered_layer_name_only_restore():
     saved, layer = saved_modules(liger_kernels), ImportedLayer(liger_kernels.layers.LigerRMSNorm)
-    assert names_of_ours((saved, layer)) == {"liger_kernels:restore"}
+    assert names_of_ours((saved, layer)) == {"liger_kernels.saving restore"}
     assert_modules_train_as_before(reloaded(saved))
     assert reloaded(layer) == layer
+
+
+def test_a_module_opens_with_weights_only_if_its_class_is_allowed():
+    torch.save(liger_kernels.LigerRMSNorm(4), file := io.BytesIO())
+    with torch.serialization.safe_globals([liger_kernels.LigerRMSNorm, set]):
+        assert torch.load(io.BytesIO(file.getvalue())).weight.shape == (4,)
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("package", ["liger_kernels", "_liger_kernels_cuda_0123456789ab"])
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("ops.norm", "rms_norm"),
+        ("ops.glu", "glu"),
+        ("ops.rope", "rope"),
+        ("ops.norm_rope", "rms_norm_rope"),
+        ("ops.norm_variants", "liger_dyt"),
+        ("nn.rows", "liger_softmax"),
+        ("nn.functional", "liger_swiglu"),
+        ("losses.cross_entropy", "CrossEntropyOutput"),
+    ],
+)
+def test_a_function_that_a_module_of_format_1_holds(package, path, name):
+    expected = getattr(liger_kernels, name, None) or getattr(liger_kernels.nn, name)
+    assert pickle.loads(f"c{package}.{path}\n{name}\n.".encode()) is expected
+    assert not [name for name in sys.modules if name.startswith("_liger_kernels_cuda_0123")]
 
 
 class OwnNorm(liger_kernels.LigerRMSNorm):
@@ -96,7 +125,7 @@ def test_a_user_s_subclass_stays_itself():
 @pytest.mark.parametrize("arguments", [(3, "nn.LigerRMSNorm"), (2, "nn.LigerNothing")])
 def test_a_later_release_s_pickle_is_refused(arguments):
     with pytest.raises(ValueError, match="upgrade"):
-        liger_kernels.restore(*arguments)
+        liger_kernels.saving.restore(*arguments)
 
 
 def test_a_class_that_has_changed_since_is_restored_plain(monkeypatch):
@@ -109,7 +138,7 @@ def test_a_class_that_has_changed_since_is_restored_plain(monkeypatch):
 
 
 WITH_ONLY_A_BUILD = """
-import copy, sys, torch
+import copy, pickle, sys, torch
 from pathlib import Path
 sys.path[:] = [path for path in sys.path if not path.endswith("torch-ext")]
 from importlib.util import module_from_spec, spec_from_file_location
@@ -123,6 +152,7 @@ for file in sys.argv[2:]:
     model = copy.deepcopy(saved["model"])
     assert type(type(model)._liger_swap).__module__.startswith(name)
     torch.testing.assert_close(model(**saved["inputs"]).loss, saved["values"][0])
+assert type(pickle.loads(pickle.dumps(build.LigerRMSNorm(8)))) is build.LigerRMSNorm
 """
 
 
@@ -135,3 +165,6 @@ def test_a_hub_build_saves_no_id_and_opens_every_format_by_itself(tmp_path):
         assert not re.search(rb"_liger_kernels_", file.read_bytes())
     assert_trains_as_before(torch.load(ours, weights_only=False))
     python("-c", WITH_ONLY_A_BUILD, variant, ours, FORMAT_1 / "qwen3.pt", FORMAT_1 / "hub_qwen3.pt", cwd=tmp_path)
+    (tmp_path / "liger_kernels").mkdir()  # an installed release that has no `saving`
+    (tmp_path / "liger_kernels" / "__init__.py").touch()
+    python("-c", WITH_ONLY_A_BUILD, variant, ours, cwd=tmp_path)

@@ -302,7 +302,7 @@ buffers = st.sampled_from([192 * KIB, 256 * KIB]) | st.integers(4 * KIB, 512 * K
 
 @given(buffer=buffers, cores=st.integers(1, 64), **needs)
 def test_ascend_s_tiles_fit_with_a_margin_and_waste_under_half(buffer, cores, pattern, width, streamed, live):
-    tiles = plan_tiles(Chip("npu", "Ascend", cores, buffer), pattern, width, streamed=streamed, live=live)
+    tiles = plan_tiles(Chip("npu", "Ascend", cores, buffer), pattern, width, streamed=streamed, fp32_values=live)
     used = tiles.rows * tiles.cols * (2 * streamed + 4 * live)
     assert 0.45 * buffer < used <= 0.9 * buffer
     assert (tiles.rows, tiles.cols) == (ceil_pow2(tiles.rows), ceil_pow2(tiles.cols))
@@ -312,13 +312,13 @@ def test_ascend_s_tiles_fit_with_a_margin_and_waste_under_half(buffer, cores, pa
 
 @given(buffer=buffers, **{**needs, "pattern": st.sampled_from([Pattern.ROWS, Pattern.SUMS])})
 def test_ascend_splits_only_rows_that_do_not_fit(buffer, pattern, width, streamed, live):
-    tiles = plan_tiles(Chip("npu", "Ascend", 48, buffer), pattern, width, streamed=streamed, live=live)
+    tiles = plan_tiles(Chip("npu", "Ascend", 48, buffer), pattern, width, streamed=streamed, fp32_values=live)
     assert (tiles.cols >= width) == (ceil_pow2(width) * (2 * streamed + 4 * live) <= 0.9 * buffer)
 
 
 @given(name=st.sampled_from(["sm80", "sm90", "gfx942"]), **needs)
 def test_a_gpu_s_tiles_can_be_launched(name, pattern, width, streamed, live):
-    tiles = plan_tiles(layer._named(name), pattern, width, streamed=streamed, live=live)
+    tiles = plan_tiles(layer._named(name), pattern, width, streamed=streamed, fp32_values=live)
     assert all(n == ceil_pow2(n) for n in (tiles.rows, tiles.cols, tiles.warps))
     assert tiles.warps * (64 if name == "gfx942" else 32) <= 1024
     assert 1 <= tiles.programs < 2**31

@@ -1,7 +1,6 @@
 """Triton kernels for training and running language models, with one source for Ascend NPUs and GPUs."""
 
-from . import _format_1, _pickles, layers, nn, patching
-from ._pickles import restore
+from . import _format_1, layers, nn, patching, saving
 from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
@@ -29,9 +28,9 @@ from .patching import last_step, patch, unpatch
 
 __version__ = "0.1.0"
 
-_pickles.register_modules("layers", layers)
-_pickles.register_modules("nn", nn)
-_pickles.register_modules("nn.chunked_loss", nn.chunked_loss)
+saving.register_modules("layers", layers)
+saving.register_modules("nn", nn)
+saving.register_modules("nn.chunked_loss", nn.chunked_loss)
 _format_1.install()
 
 __all__ = [
@@ -64,10 +63,10 @@ __all__ = [
     "patch",
     "patching",
     "register_layers",
-    "restore",
     "rms_norm",
     "rms_norm_rope",
     "rope",
+    "saving",
     "swiglu",
     "unpatch",
 ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from . import _pickles, layers
+from . import layers, saving
 from .patching.integrations.use_kernels import patch_on_use_kernels
 
 DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
@@ -40,13 +40,13 @@ class ImportedLayer:
     def load(self) -> type[nn.Module]:
         return self.layer
 
-    def __reduce__(self) -> _pickles.Reduction:
+    def __reduce__(self) -> saving.Reduction:
         """`kernels` leaves it on each module that it has given the layer."""
         is_ours = getattr(layers, self.layer_name, None) is self.layer
-        return _pickles.reduction("imported layer", self.layer_name if is_ours else self.layer)
+        return saving.reduction("imported layer", self.layer_name if is_ours else self.layer)
 
 
-_pickles.register(
+saving.register(
     "imported layer", lambda layer: ImportedLayer(getattr(layers, layer) if isinstance(layer, str) else layer)
 )
 

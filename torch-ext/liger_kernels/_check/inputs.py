@@ -33,8 +33,9 @@ class Inputs:
         """Normal noise that wants a gradient."""
         return (torch.randn(shape, device=self.device) * scale).to(self.dtype).requires_grad_()
 
-    def rows(self, *shape: int) -> Tensor:
-        return self(self.batch, self.tokens, *shape)
+    def rows(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Noise of that shape for each token of the batch."""
+        return self(self.batch, self.tokens, *shape, scale=scale)
 
     def q_and_k(self) -> tuple[Tensor, Tensor]:
         return self.rows(self.heads, self.head_size), self.rows(self.kv_heads, self.head_size)

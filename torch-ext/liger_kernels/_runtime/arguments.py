@@ -60,4 +60,5 @@ def check_number(
     if not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (low <= value <= high and -math.inf < value < math.inf) or (value == low and not closed):
-        raise ValueError(f"{name} must be finite and in {'[' if closed else '('}{low}, {high}], not {value}")
+        opening, closing = "[" if closed and low > -math.inf else "(", "]" if high < math.inf else ")"
+        raise ValueError(f"{name} must be finite and in {opening}{low}, {high}{closing}, not {value}")

@@ -59,8 +59,8 @@ def _floor_pow2(n: int) -> int:
     return max(1, ceil_pow2(n + 1) // 2)
 
 
-def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, live: int) -> Tiles:
-    fit = int(chip.buffer * _UB_SHARE) // (2 * streamed + 4 * live)  # what is streamed is double-buffered
+def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, fp32_values: int) -> Tiles:
+    fit = int(chip.buffer * _UB_SHARE) // (2 * streamed + 4 * fp32_values)  # what is streamed is double-buffered
     elements = max(_floor_pow2(fit), _MIN_COLS)
     if pattern is Pattern.COLUMNS:
         cols = min(whole, elements, 128)
@@ -69,7 +69,7 @@ def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: 
     return Tiles(elements // cols, cols, programs=chip.cores, unroll=1)  # triton-ascend 3.2 crashes on unrolled masks
 
 
-def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, live: int) -> Tiles:
+def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, fp32_values: int) -> Tiles:
     """The figures are times over the bandwidth floor, in bf16 on an H200."""
     if pattern is Pattern.MAP:  # 0.98, and within 0.02 of that from 512 to 2048 elements
         cols = _snug(width, 1024)
@@ -87,14 +87,14 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
 
     cols = whole if whole <= _MAX_GPU_ROW else 4096
     if pattern is Pattern.HEADS:
-        elements = max(cols, 4096 if live <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
+        elements = max(cols, 4096 if fp32_values <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
         return Tiles(elements // cols, cols, _MAX_GPU_GRID, warps=min(max(2, elements // 1024), 16))
     if pattern in (Pattern.NORMED_HEADS, Pattern.HEAD_SUMS):
         # Forward 1.10, or 1.42 with a program for each token. Backward 1.2, or 2.0 with 2 warps or two tiles for q.
         programs = (3 if pattern is Pattern.HEAD_SUMS else 8) * chip.cores
         return Tiles(max(1, 4096 // cols), cols, programs, warps=4, stages=min(3, 1 + chip.buffer // (4096 * streamed)))
     if pattern is Pattern.ROWS:
-        # 32 or more live elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
+        # 32 or more elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
         # warps and 1.76 with 16.
         rows = max(1, 2048 // cols)
         return Tiles(rows, cols, _MAX_GPU_GRID, warps=_floor_pow2(rows * min(width, cols) // 1024), keep=False)
@@ -106,15 +106,15 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     resident = max(1, 8192 // elements)
     stages = 1 if elements > 8192 else 4 if 4 * width <= 3 * cols else 3
     stages = min(stages, 1 + chip.buffer // (resident * elements * streamed))
-    warps = min(elements // (1024 if live <= 6 else 512), 16)
+    warps = min(elements // (1024 if fp32_values <= 6 else 512), 16)
     return Tiles(elements // cols, cols, resident * chip.cores, warps, stages, keep=elements <= 8192)
 
 
-def plan_tiles(chip: Chip, pattern: Pattern, width: int, *, streamed: int, live: int) -> Tiles:
+def plan_tiles(chip: Chip, pattern: Pattern, width: int, *, streamed: int, fp32_values: int) -> Tiles:
     """Tiles for rows of `width` elements.
 
-    `streamed` is the bytes that the kernel loads and stores for each element, and `live` the number of fp32 values
-    that it holds for each element beside them.
+    `streamed` is the bytes that the kernel loads and stores for each element, and `fp32_values` the number of those
+    that it holds for each element beside them, temporaries included. Only the Ascend sweep tells if that is too few.
     """
     plan = _for_ascend if chip.backend == "npu" else _for_gpu
-    return plan(chip, pattern, width, max(ceil_pow2(width), _MIN_COLS), streamed, live)
+    return plan(chip, pattern, width, max(ceil_pow2(width), _MIN_COLS), streamed, fp32_values)

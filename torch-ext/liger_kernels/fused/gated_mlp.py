@@ -32,7 +32,7 @@ class _Inputs(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    x: Tensor  #: with a norm, the sum that it took
+    hidden: Tensor  #: x, or with a norm the sum that it took
     gate_up: Projection
     down: Projection
     gate: Tensor  #: both halves, where one layer gives them
@@ -74,17 +74,17 @@ def _forward(x: Tensor, inputs: _Inputs, activation: str) -> _Activations:
 
 def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) -> _InnerGrads:
     """Through `down` and the activation. The gated product, which is down's input, exists only in here."""
-    dy = [as_rows(output_grad if output_grad.dtype == saved.gate.dtype else output_grad.to(saved.gate.dtype))]
+    dy = as_rows(output_grad if output_grad.dtype == saved.gate.dtype else output_grad.to(saved.gate.dtype))
     of_glu = glu_passes.backward(
         saved.gate,
         saved.up,
-        saved.down.input_grad(dy),
+        saved.down.input_grad([dy]),  # a projection takes a gradient for each of its layers
         activation,
         packed=saved.up is None,
         recompute_output=saved.down.needs_input(),
     )
     halves = [of_glu.gate] if of_glu.up is None else [of_glu.gate, of_glu.up]
-    return _InnerGrads(gate_up_outputs=halves, down=saved.down.parameter_grads(of_glu.output, dy))
+    return _InnerGrads(gate_up_outputs=halves, down=saved.down.parameter_grads(of_glu.recomputed, [dy]))
 
 
 @dataclass
@@ -99,8 +99,8 @@ class GatedMLP(Node[_Inputs, _Saved]):
         (output_grad,) = output_grads
         inner = _back_to_gate_and_up(saved, output_grad, self.activation)
         return _Grads(
-            x=saved.gate_up.input_grad(inner.gate_up_outputs).view_as(saved.x),
-            gate_up=saved.gate_up.parameter_grads(as_rows(saved.x), inner.gate_up_outputs),
+            x=saved.gate_up.input_grad(inner.gate_up_outputs).view_as(saved.hidden),
+            gate_up=saved.gate_up.parameter_grads(as_rows(saved.hidden), inner.gate_up_outputs),
             down=inner.down,
         )
 
@@ -130,15 +130,15 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
             output_grad, summed_grad = output_grads
         inner = _back_to_gate_and_up(saved, output_grad, self.activation)
         of_norm = norm_passes.backward(
-            NormSaved(saved.x, saved.norm_weight, saved.norm_stats),
+            NormSaved(saved.hidden, saved.norm_weight, saved.norm_stats),
             saved.gate_up.input_grad(inner.gate_up_outputs),
             self.options,
-            NormWanted(weight_grad=rt.wants_grad(saved.norm_weight), output=saved.gate_up.needs_input()),
+            NormWanted(weight_grad=rt.wants_grad(saved.norm_weight), recomputed=saved.gate_up.needs_input()),
             summed_grad=summed_grad,
         )
         return _Grads(
             x=of_norm.input,
-            gate_up=saved.gate_up.parameter_grads(of_norm.output, inner.gate_up_outputs),
+            gate_up=saved.gate_up.parameter_grads(of_norm.recomputed, inner.gate_up_outputs),
             down=inner.down,
             residual=of_norm.input,
             norm_weight=of_norm.weight,

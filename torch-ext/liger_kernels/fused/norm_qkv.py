@@ -52,10 +52,10 @@ class NormQKV(Node[_Inputs, _Saved]):
             NormSaved(saved.x, saved.norm_weight, saved.norm_stats),
             saved.qkv.input_grad(qkv_grads),
             self.options,
-            NormWanted(weight_grad=rt.wants_grad(saved.norm_weight), output=saved.qkv.needs_input()),
+            NormWanted(weight_grad=rt.wants_grad(saved.norm_weight), recomputed=saved.qkv.needs_input()),
             summed_grad=residual_grad,
         )
-        return _Grads(of_norm.input, of_norm.weight, qkv=saved.qkv.parameter_grads(of_norm.output, qkv_grads))
+        return _Grads(of_norm.input, of_norm.weight, qkv=saved.qkv.parameter_grads(of_norm.recomputed, qkv_grads))
 
 
 def norm_qkv(x: Tensor, rms: Norm, qkv: Projection) -> tuple[Tensor, ...]:

@@ -22,7 +22,7 @@ class Projection(Protocol):
         """Every tensor that it holds."""
 
     def builder(self) -> Callable[[Iterator[Any]], "Projection"]:
-        """A function that makes it again, by taking its parameters from an iterator. It holds no tensor itself."""
+        """A function that makes it again for the backward, from an iterator of parameters. It holds no tensor."""
 
     def autocast(self, dtype: torch.dtype) -> "Projection":
         """The same layers, with their matmuls in that dtype."""
@@ -46,12 +46,16 @@ class Dense(NamedTuple):
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor | None, ...]
+    #: In the backward: which parameters wanted their gradients when the forward ran. That may have changed since.
+    wanted: tuple[bool, ...] = ()
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.weights + self.biases
 
     def builder(self) -> Callable[[Iterator[Any]], "Dense"]:
-        return partial(_dense_from, len(self.weights))
+        return partial(
+            _dense_from, tuple([tensor is not None and tensor.requires_grad for tensor in self.parameters()])
+        )
 
     def autocast(self, dtype: torch.dtype) -> "Dense":
         return self.builder()(None if tensor is None else tensor.to(dtype) for tensor in self.parameters())
@@ -67,29 +71,30 @@ class Dense(NamedTuple):
         return total
 
     def needs_input(self) -> bool:
-        return any(weight.requires_grad for weight in self.weights)
+        return any(self.wanted[: len(self.weights)])
 
     def parameter_grads(
         self, x: Tensor | None, output_grads: Sequence[Tensor], *, add_to: ParameterGrads | None = None
     ) -> ParameterGrads:
-        totals = iter(add_to or ())
+        totals, wanted = iter(add_to or ()), iter(self.wanted)
         grads: list[Tensor | None] = []
-        for weight, dy in zip(self.weights, output_grads, strict=True):
+        for dy in output_grads:  # the weights'
             total = next(totals, None)
-            if weight.requires_grad:
+            if next(wanted):
                 assert x is not None
                 total = torch.mm(dy.t(), x) if total is None else total.addmm_(dy.t(), x)
             grads.append(total)
-        for bias, dy in zip(self.biases, output_grads, strict=True):
+        for dy in output_grads:  # the biases'
             total = next(totals, None)
-            if rt.wants_grad(bias):
+            if next(wanted):
                 total = dy.sum(0) if total is None else total.add_(dy.sum(0))
             grads.append(total)
         return grads
 
 
-def _dense_from(n_layers: int, parameters: Iterator[Any]) -> Dense:
-    return Dense(weights=tuple(islice(parameters, n_layers)), biases=tuple(islice(parameters, n_layers)))
+def _dense_from(wanted: tuple[bool, ...], parameters: Iterator[Any]) -> Dense:
+    n_layers = len(wanted) // 2
+    return Dense(tuple(islice(parameters, n_layers)), tuple(islice(parameters, n_layers)), wanted)
 
 
 def dense(*weights: Tensor) -> Dense:

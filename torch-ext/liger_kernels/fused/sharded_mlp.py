@@ -64,7 +64,7 @@ class ShardedMLP(Node[_Inputs, _Inputs]):
         return _Grads(
             x=totals.x,
             gate_up=saved.gate_up.parameter_grads(x, halves, add_to=totals.gate_up),
-            down=saved.down.parameter_grads(of_glu.output, [dy], add_to=totals.down),
+            down=saved.down.parameter_grads(of_glu.recomputed, [dy], add_to=totals.down),
         )
 
     def backward(self, saved: _Inputs, output_grads: tuple[Tensor, ...]) -> _Grads:

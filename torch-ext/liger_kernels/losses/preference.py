@@ -130,6 +130,8 @@ def _paired(
     pairs, has_label = batch // 2, sequences.head.labels.view(batch, length) >= 0
     if options.with_nll and nll_target is not None:
         tokens = _with_own_nll_labels(sequences.head, model, targets, nll_target, options.max_bytes)
+        # Lets go of the first head, whose hidden states may be a cast copy.
+        sequences = _Sequences(tokens.head, sequences.shares, sequences.reference, sequences.logit_sums)
     else:
         tokens = _NllTokens(sequences.head, counted=has_label[:pairs], twice=None)
     groups = Groups(members=2 if tokens.twice is None else 3, n_groups=pairs, length=length)

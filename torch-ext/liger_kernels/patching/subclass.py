@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import nn
 
-from .. import _pickles
+from .. import saving
 from .._recognize.hooks import attachment
 from .._recognize.probe import Function, ModuleClass
 from .._runtime.private import is_bare
@@ -43,7 +43,7 @@ class Swap(ABC, Generic[Facts]):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        _pickles.register(cls.saved_as, lambda base, choices: blank_module(base, cls.from_choices(choices)))
+        saving.register(cls.saved_as, lambda base, choices: blank_module(base, cls.from_choices(choices)))
 
     @property
     def switch(self) -> str:
@@ -103,7 +103,7 @@ def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Fact
     def __reduce_ex__(self: nn.Module, protocol: int) -> object:
         if _SWAP not in vars(type(self)):  # somebody's subclass of ours
             return object.__reduce_ex__(self, protocol)
-        return _pickles.reduction(swap.saved_as, base, swap.choices(), state=self.__getstate__())
+        return saving.reduction(swap.saved_as, base, swap.choices(), state=self.__getstate__())
 
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
         if name == "forward" and gives_way(self, value):

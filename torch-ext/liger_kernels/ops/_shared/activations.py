@@ -42,3 +42,11 @@ def activate(x, KIND: tl.constexpr):
         y = x * s
         slope = s + y * (1.0 - s) * du
     return y, slope
+
+
+@jit
+def tanh_and_slope(u):
+    """tanh, which Triton lacks on some backends. The exponential form cancels near 0, where the series serves."""
+    u2, e = u * u, tl.exp2(tl.abs(u) * -2.8853900817779268)
+    series, r = u + u * u2 * (-1 / 3 + u2 * (2 / 15 + u2 * (-17 / 315 + u2 * (62 / 2835)))), 1.0 / (1.0 + e)
+    return tl.where(u2 < 0.1, series, tl.where(u < 0.0, e - 1.0, 1.0 - e) * r), 4.0 * e * r * r

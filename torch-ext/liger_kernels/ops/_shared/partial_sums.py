@@ -30,7 +30,7 @@ def sum_parts_kernel(PARTS, DW, DB, n_parts, WIDTH: tl.constexpr, ROWS: tl.const
 
 def plan_sum_of_parts(device: torch.device, *, n_parts: int, width: int) -> rt.Launch:
     """A launch on (parts, first sum, second sum). The parts are `n_parts` rows for each sum that is not None."""
-    tiles = rt.plan_tiles(rt.chip(device), rt.Pattern.COLUMNS, width, streamed=4, live=2)
+    tiles = rt.plan_tiles(rt.chip(device), rt.Pattern.COLUMNS, width, streamed=4, fp32_values=2)
     programs = tiles.grid(rt.ceil_div(width, tiles.cols))
     return rt.Launch(
         sum_parts_kernel, device, tiles, programs, n_parts=n_parts, WIDTH=width, ROWS=tiles.rows, COLS=tiles.cols

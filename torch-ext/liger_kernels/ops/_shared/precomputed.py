@@ -30,7 +30,7 @@ def scale_kernel(X, FACTOR, n_elements, COLS: tl.constexpr):
 @rt.planned
 def _plan(x: rt.Layout, factor_dtype: torch.dtype) -> rt.Launch:
     chip, size = rt.chip(x.device), x.n_rows * x.width
-    tiles = rt.plan_tiles(chip, rt.Pattern.MAP, 2**20, streamed=4 * x.dtype.itemsize, live=2)
+    tiles = rt.plan_tiles(chip, rt.Pattern.MAP, 2**20, streamed=4 * x.dtype.itemsize, fp32_values=2)
     programs = tiles.grid(min(rt.ceil_div(size, tiles.cols), _PROGRAMS_A_CORE * chip.cores))
     return rt.Launch(scale_kernel, x.device, tiles, programs, n_elements=size, COLS=tiles.cols)
 

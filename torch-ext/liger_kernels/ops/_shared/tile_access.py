@@ -45,23 +45,23 @@ def store_if_given(POINTER, offsets, values, mask):
 
 
 @jit
-def load_span(POINTER, start, LIVE: tl.constexpr, COLS: tl.constexpr):
-    """LIVE of COLS elements of one row. A full tile carries no mask, so that an odd width still gets wide loads."""
+def load_span(POINTER, start, VALID: tl.constexpr, COLS: tl.constexpr):
+    """VALID of COLS elements of one row. A full tile carries no mask, so that an odd width still gets wide loads."""
     span = tl.arange(0, COLS)
-    if LIVE == COLS:
+    if VALID == COLS:
         values = tl.load(POINTER + start + span)
     else:
-        values = tl.load(POINTER + start + span, mask=span < LIVE, other=0.0)
+        values = tl.load(POINTER + start + span, mask=span < VALID, other=0.0)
     return values.to(tl.float32)
 
 
 @jit
-def store_span(POINTER, start, values, LIVE: tl.constexpr, COLS: tl.constexpr):
+def store_span(POINTER, start, values, VALID: tl.constexpr, COLS: tl.constexpr):
     span = tl.arange(0, COLS)
-    if LIVE == COLS:
+    if VALID == COLS:
         tl.store(POINTER + start + span, values.to(POINTER.dtype.element_ty))
     else:
-        tl.store(POINTER + start + span, values.to(POINTER.dtype.element_ty), mask=span < LIVE)
+        tl.store(POINTER + start + span, values.to(POINTER.dtype.element_ty), mask=span < VALID)
 
 
 @jit

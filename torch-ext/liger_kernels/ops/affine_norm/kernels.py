@@ -5,16 +5,9 @@ described in _shared/split_rows.py.
 """
 
 from ..._runtime import jit, tl
+from .._shared.activations import tanh_and_slope
 from .._shared.split_rows import row_rms
 from .._shared.tile_access import load, load_weight, rounded, store, store_if_given, tile_rows
-
-
-@jit
-def _tanh(u):
-    """tanh and its derivative. The exponential form cancels near 0, where the series serves."""
-    u2, e = u * u, tl.exp2(tl.abs(u) * -2.8853900817779268)
-    series, r = u + u * u2 * (-1 / 3 + u2 * (2 / 15 + u2 * (-17 / 315 + u2 * (62 / 2835)))), 1.0 / (1.0 + e)
-    return tl.where(u2 < 0.1, series, tl.where(u < 0.0, e - 1.0, 1.0 - e) * r), 4.0 * e * r * r
 
 
 @jit
@@ -76,7 +69,7 @@ def affine_norm_kernel(
                 gain = w * factor
             if TANH:
                 alpha = tl.load(SCALE).to(tl.float32)
-                y, slope = _tanh(alpha * x)
+                y, slope = tanh_and_slope(alpha * x)
                 slope *= dy * gain
                 dx = alpha * slope
             else:

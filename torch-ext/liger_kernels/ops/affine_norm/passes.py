@@ -28,8 +28,8 @@ def _plan(
     per_row = not options.tanh and scale.n_rows == x.n_rows
     n_samples = 1 if per_row else scale.n_rows
     streamed = rt.widest_itemsize(x, dy, weight, bias, scale) * (3 if dy else 2) * (1 + per_row)
-    live = 8 if options.tanh else 6 if dy else 5
-    plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), streamed=streamed, live=live)
+    fp32_values = 8 if options.tanh else 6 if dy else 5
+    plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), streamed=streamed, fp32_values=fp32_values)
     width = plan_tiles(rt.Pattern.MAP, x.width).cols if options.tanh else x.width  # no tanh of padding
     tiles = plan_tiles(rt.Pattern.SUMS if dy else rt.Pattern.ROWS, width)
     split = split_rows(x, tiles, n_samples=n_samples)

@@ -27,7 +27,7 @@ def _plan(x: Layout, weight: Layout, bias: Layout | None, forward_x: Layout | No
     batch, channels, height, width = x.shape
     tall, wide = weight.shape[2:]
     cols = min(rt.ceil_pow2(window.out_width), 512)
-    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.ROWS, cols, streamed=3 * x.dtype.itemsize, live=6)
+    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.ROWS, cols, streamed=3 * x.dtype.itemsize, fp32_values=6)
     tiles_a_matrix = window.out_height * rt.ceil_div(window.out_width, tiles.cols)
     n_tiles = batch * channels * tiles_a_matrix
     launch = rt.Launch(

@@ -35,7 +35,7 @@ def _terms(
     eps,
     KIND: tl.constexpr,
     LOGITS: tl.constexpr,
-    LIVE: tl.constexpr,
+    VALID: tl.constexpr,
     COLS: tl.constexpr,
 ):
     """A tile's terms of the loss, their slopes along log q, and q. For "cosine", x and y take the last two places.
@@ -43,7 +43,7 @@ def _terms(
     With LOGITS, p and q each sum to 1, so q - p may join the terms and q the slopes. Both then vanish as q nears p,
     and come from `gap`, log(q / p), whose small values the difference of two probabilities would round away.
     """
-    x, y = load_span(X, start, LIVE, COLS), load_span(Y, start, LIVE, COLS)
+    x, y = load_span(X, start, VALID, COLS), load_span(Y, start, VALID, COLS)
     if KIND == "cosine":
         terms, slopes, q = x * y, x, y
     elif KIND == "tvd":
@@ -55,8 +55,8 @@ def _terms(
             if KIND != "kl":
                 gap, y = gap * scale - (x_top - y_top) - (x_log - y_log), y * scale - y_top - y_log
         q, p = quick_exp(x), y if KIND == "kl" else quick_exp(y)
-        if LIVE < COLS:
-            inside = tl.arange(0, COLS).to(tl.float32) < LIVE
+        if VALID < COLS:
+            inside = tl.arange(0, COLS).to(tl.float32) < VALID
             q, p = tl.where(inside, q, 0.0), tl.where(inside, p, 0.0)
         gap = tl.where(q + p == 0.0, 0.0, gap)
         shortfall = _expm1(-tl.abs(gap))  # the lesser probability over the greater, minus 1

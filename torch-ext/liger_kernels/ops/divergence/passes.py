@@ -33,7 +33,7 @@ def _plan(
     each_term = upstream is not None and len(upstream.shape) == 2
     streamed = (x.dtype.itemsize + y.dtype.itemsize) * (1 + logits) + 4 * (bool(out) + each_term + options.hard_loss)
     pattern = rt.Pattern.STREAM if logits or options.kind == "jsd" else rt.Pattern.SWEEP
-    tiles = rt.plan_tiles(rt.chip(x.device), pattern, x.width, streamed=streamed, live=16 + 8 * logits)
+    tiles = rt.plan_tiles(rt.chip(x.device), pattern, x.width, streamed=streamed, fp32_values=16 + 8 * logits)
     return rt.Launch(
         divergence_kernel,
         x.device,

@@ -20,7 +20,7 @@ class _Plan(NamedTuple):
 
 @rt.planned
 def _plan(dy: Layout, table: Table) -> _Plan:
-    tiles = rt.plan_tiles(rt.chip(dy.device), rt.Pattern.ROWS, min(dy.width, 4096), streamed=12, live=3)
+    tiles = rt.plan_tiles(rt.chip(dy.device), rt.Pattern.ROWS, min(dy.width, 4096), streamed=12, fp32_values=3)
 
     def launch_over(count: int) -> rt.Launch:
         n_items = count * rt.ceil_div(dy.width, tiles.cols)

@@ -15,7 +15,7 @@ from .reference import check
 class GluGrads(NamedTuple):
     gate: Tensor  #: of both halves, if they are packed
     up: Tensor | None
-    output: Tensor | None  #: no gradient: the forward's output again
+    recomputed: Tensor | None  #: no gradient: the forward's output again
 
 
 @rt.planned
@@ -25,7 +25,7 @@ def _plan(
     check(gate, up, activation, packed=packed)
     width = gate.width // 2 if packed else gate.width
     streamed = rt.widest_itemsize(gate, up) * (5 + recompute_output if dy else 3)
-    tiles = rt.plan_tiles(rt.chip(gate.device), rt.Pattern.MAP, width, streamed=streamed, live=6 if dy else 3)
+    tiles = rt.plan_tiles(rt.chip(gate.device), rt.Pattern.MAP, width, streamed=streamed, fp32_values=6 if dy else 3)
     return rt.Launch(
         glu_kernel,
         gate.device,
@@ -64,7 +64,7 @@ def _empty_grads(gate: Tensor, up: Tensor | None, dy: Tensor, recompute_output: 
     return GluGrads(
         gate=empty_like(gate),
         up=None if up is None else empty_like(up),
-        output=empty_like(dy) if recompute_output else None,
+        recomputed=empty_like(dy) if recompute_output else None,
     )
 
 
@@ -74,13 +74,13 @@ def backward(
 ) -> GluGrads:
     launch = _plan(layout(gate), layout(up), layout(dy), activation, packed, recompute_output)
     grads = _empty_grads(gate, up, dy, recompute_output)
-    launch(gate, up, dy, grads.gate, grads.up, grads.output)
+    launch(gate, up, dy, grads.gate, grads.up, grads.recomputed)
     return grads
 
 
 def backward_in_place(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> GluGrads:
     """`backward` of contiguous tensors of one dtype. Each result overwrites one that it is computed from."""
     launch = _plan(layout(gate), layout(up), layout(dy), activation, packed=False, recompute_output=True)
-    grads = GluGrads(gate=gate, up=dy, output=up)
-    launch(gate, up, dy, grads.gate, grads.up, grads.output)
+    grads = GluGrads(gate=gate, up=dy, recomputed=up)
+    launch(gate, up, dy, grads.gate, grads.up, grads.recomputed)
     return grads

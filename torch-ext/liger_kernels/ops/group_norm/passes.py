@@ -23,7 +23,7 @@ def _plan(
     batch, all_channels, *positions = x.shape
     n_groups, channels, length = batch * options.groups, all_channels // options.groups, math.prod(positions)
     streamed = rt.widest_itemsize(x, dy, weight, bias) * (5 if dy else 3)
-    tiles = rt.plan_tiles(chip, rt.Pattern.STREAM, channels * length, streamed=streamed, live=6)
+    tiles = rt.plan_tiles(chip, rt.Pattern.STREAM, channels * length, streamed=streamed, fp32_values=6)
     elements = tiles.rows * tiles.cols
     # A tile spans channels, so that their sums take few reductions. A few tiles are not worth a second launch.
     cols = min(max(rt.ceil_pow2(length), 16), max(elements // rt.ceil_pow2(channels), 512), elements)

@@ -35,7 +35,7 @@ class QkvGrads(NamedTuple):
 def _plan(a: Layout, b: Layout, mode: Mode, window: Neighborhood) -> rt.Launch:
     batch, heads, n_rows, width = a.shape
     size, streamed = rt.ceil_pow2(width), a.dtype.itemsize + b.dtype.itemsize
-    tiles = rt.plan_tiles(rt.chip(a.device), rt.Pattern.ROWS, size, streamed=streamed, live=5)
+    tiles = rt.plan_tiles(rt.chip(a.device), rt.Pattern.ROWS, size, streamed=streamed, fp32_values=5)
     n_tiles = batch * heads * rt.ceil_div(n_rows, tiles.rows) if width else 0
     (a_batch, a_head, a_row, _), (b_batch, b_head, b_row, _) = a.strides, b.strides
     return rt.Launch(

@@ -18,10 +18,10 @@ def _scale(W, cols, offset, WIDTH: tl.constexpr):
 
 
 @jit
-def _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, cols, mask):
+def _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, cols, mask):
     x = load(X + rows * x_stride + cols, mask)
     if RESIDUAL is not None:
-        x = rounded(x + load(RESIDUAL + rows * residual_stride + cols, mask), H)
+        x = rounded(x + load(RESIDUAL + rows * residual_stride + cols, mask), SUMMED)
     return x
 
 
@@ -47,7 +47,7 @@ def norm_forward_kernel(
     W,
     B,
     Y,
-    H,
+    SUMMED,
     STATS,
     n_rows,
     x_stride,
@@ -64,14 +64,14 @@ def norm_forward_kernel(
     STAGES: tl.constexpr,
     KEEP: tl.constexpr,
 ):
-    """Y = norm(H) with H = X + RESIDUAL. STATS gets each row's 1 / deviation, then each row's mean if CENTER."""
+    """Y is the norm of SUMMED, X + RESIDUAL. STATS gets each row's 1 / deviation, then each row's mean if CENTER."""
     span = tl.arange(0, COLS)[None, :]
     if KEEP:
         w = _scale(W, span, offset, WIDTH)
     for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows, live = tile_rows(tile, n_rows, ROWS)
         if WIDTH <= COLS:
-            x = _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, span, live & (span < WIDTH))
+            x = _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, span, live & (span < WIDTH))
             if CENTER:
                 mean = _row_mean(x, WIDTH)
                 squares = _centered(x, mean, span, WIDTH, COLS)
@@ -83,12 +83,12 @@ def norm_forward_kernel(
                 total = tl.zeros((ROWS, COLS), tl.float32)
                 for start in range(0, WIDTH, COLS):
                     at = start + span
-                    total += _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, at, live & (at < WIDTH))
+                    total += _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, at, live & (at < WIDTH))
                 mean = _row_mean(total, WIDTH)
             squares = tl.zeros((ROWS, COLS), tl.float32)
             for start in range(0, WIDTH, COLS):
                 at = start + span
-                part = _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, at, live & (at < WIDTH))
+                part = _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, at, live & (at < WIDTH))
                 if CENTER:
                     part = _centered(part, mean, at, WIDTH, COLS)
                 squares += part * part
@@ -104,14 +104,14 @@ def norm_forward_kernel(
             if WIDTH <= COLS:
                 y = x
             else:
-                y = _summed(X, RESIDUAL, H, x_stride, residual_stride, rows, cols, mask)
+                y = _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, cols, mask)
             if RESIDUAL is not None:
-                store(H + rows * WIDTH + cols, y, mask)
+                store(SUMMED + rows * WIDTH + cols, y, mask)
             if CENTER:
                 y -= mean
             y *= rstd
             if ROUND:
-                y = rounded(y, X if H is None else H)
+                y = rounded(y, X if SUMMED is None else SUMMED)
             y *= w if KEEP else _scale(W, cols, offset, WIDTH)
             if B is not None:
                 y += load(B + cols, cols < WIDTH)
@@ -176,7 +176,7 @@ def norm_row_means_kernel(
 def norm_backward_kernel(
     X,
     DY,
-    DH,
+    D_SUMMED,
     GATE,
     W,
     STATS,
@@ -188,7 +188,7 @@ def norm_backward_kernel(
     n_rows,
     x_stride,
     dy_stride,
-    dh_stride,
+    d_summed_stride,
     gate_stride,
     offset,
     WIDTH: tl.constexpr,
@@ -233,8 +233,8 @@ def norm_backward_kernel(
         if CENTER:
             dx -= _row_mean(g, WIDTH) if MEANS is None else load(MEANS + n_rows + rows, live)
         dx *= rstd
-        if DH is not None:
-            dx += load(DH + rows * dh_stride + cols, mask)
+        if D_SUMMED is not None:
+            dx += load(D_SUMMED + rows * d_summed_stride + cols, mask)
         store(DX + rows * WIDTH + cols, dx, mask)
     if SUM_DW:
         tl.store(PARTS + share.to(tl.int64) * WIDTH + cols, tl.sum(dw, 0, keep_dims=True), mask=cols < WIDTH)

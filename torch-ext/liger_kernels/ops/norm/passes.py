@@ -35,7 +35,7 @@ class NormWanted(NamedTuple):
 
     weight_grad: bool = False
     bias_grad: bool = False
-    output: bool = False  #: the forward's output again, for a norm with neither a bias nor a gate
+    recomputed: bool = False  #: the forward's output again, for a norm with neither a bias nor a gate
 
 
 class NormGrads(NamedTuple):
@@ -43,7 +43,7 @@ class NormGrads(NamedTuple):
     gate: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    output: Tensor | None  #: no gradient: the forward's output again, in the shape of its gradient
+    recomputed: Tensor | None  #: no gradient: the forward's output again, in the shape of its gradient
 
 
 class _ForwardPlan(NamedTuple):
@@ -64,8 +64,8 @@ def _plan_forward(
     check(x, weight, options, bias=bias, residual=residual, gate=gate)
     itemsize = max(rt.widest_itemsize(x, residual, gate), (options.out_dtype or x.dtype).itemsize)
     streamed = itemsize * (2 + 2 * bool(residual) + bool(gate))
-    live = 3 + bool(residual) + 2 * bool(gate) + options.subtract_mean + 2 * bool(bias)
-    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.ROWS, x.width, streamed=streamed, live=live)
+    fp32_values = 3 + bool(residual) + 2 * bool(gate) + options.subtract_mean + 2 * bool(bias)
+    tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.ROWS, x.width, streamed=streamed, fp32_values=fp32_values)
     launch = rt.Launch(
         norm_forward_kernel,
         x.device,
@@ -140,9 +140,9 @@ def _plan_backward(
     options: NormOptions,
     wanted: NormWanted,
 ) -> _BackwardPlan:
-    streamed = rt.widest_itemsize(x, dy, gate) * (3 + bool(summed_grad) + 2 * bool(gate) + wanted.output)
-    live = 4 + bool(summed_grad) + 4 * bool(gate) + wanted.bias_grad + options.subtract_mean
-    plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), width=x.width, streamed=streamed, live=live)
+    streamed = rt.widest_itemsize(x, dy, gate) * (3 + bool(summed_grad) + 2 * bool(gate) + wanted.recomputed)
+    fp32_values = 4 + bool(summed_grad) + 4 * bool(gate) + wanted.bias_grad + options.subtract_mean
+    plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), width=x.width, streamed=streamed, fp32_values=fp32_values)
     tiles = plan_tiles(rt.Pattern.SUMS)
     row_tiles, column_tiles = rt.ceil_div(x.n_rows, tiles.rows), rt.ceil_div(x.width, tiles.cols)
     shares = min(row_tiles, max(1, tiles.programs // max(column_tiles, 1)))
@@ -165,10 +165,10 @@ def _plan_backward(
         norm_backward_kernel,
         programs=shares * column_tiles,
         copy=rt.uneven_rows(x, dy, summed_grad, gate, weight),
-        dh_stride=rt.row_stride(summed_grad),
+        d_summed_stride=rt.row_stride(summed_grad),
         SUM_DW=wanted.weight_grad,
         SUM_DB=wanted.bias_grad,
-        ROUND=wanted.output and options.rounding == "llama",
+        ROUND=wanted.recomputed and options.rounding == "llama",
         STAGES=tiles.stages,
         KEEP=tiles.keep,
     )
@@ -187,7 +187,7 @@ def _empty_grads(saved: NormSaved, dy: Tensor, wanted: NormWanted, **_: object) 
         gate=None if saved.gate is None else empty_like(saved.gate),
         weight=empty_grad(saved.weight, wanted.weight_grad),
         bias=empty_grad(saved.bias, wanted.bias_grad),
-        output=empty_like(dy) if wanted.output else None,
+        recomputed=empty_like(dy) if wanted.recomputed else None,
     )
 
 
@@ -207,7 +207,7 @@ def backward(
         plan.row_means(x, dy, gate, weight, stats, means)
     if plan.sum_parts:
         parts = x.new_empty((plan.n_parts, x.shape[-1]), dtype=torch.float32)
-    plan.main(x, dy, summed_grad, gate, weight, stats, means, grads.input, grads.gate, grads.output, parts)
+    plan.main(x, dy, summed_grad, gate, weight, stats, means, grads.input, grads.gate, grads.recomputed, parts)
     if plan.sum_parts:
         plan.sum_parts(parts, grads.weight, grads.bias)
     return grads

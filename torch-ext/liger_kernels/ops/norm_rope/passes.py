@@ -59,7 +59,7 @@ def _plan(
     read = rt.widest_itemsize(q, k, dq, dk) * (2 if dq else 1)
     streamed = 2 * (read + max(results.q_dtype.itemsize, results.k_dtype.itemsize))
     pattern = rt.Pattern.HEAD_SUMS if dq else rt.Pattern.NORMED_HEADS
-    tiles = rt.plan_tiles(rt.chip(q.device), pattern, width, streamed=streamed, live=12 if dq else 4)
+    tiles = rt.plan_tiles(rt.chip(q.device), pattern, width, streamed=streamed, fp32_values=12 if dq else 4)
     rows = max(1, tiles.rows * tiles.cols // rt.ceil_pow2(width))
     q_rows, k_rows = min(rows, rt.ceil_pow2(shape.q_heads)), min(rows, rt.ceil_pow2(shape.k_heads))
     if not dq:

@@ -21,7 +21,7 @@ def _plan(
 ) -> SplitPlan:
     streamed = rt.widest_itemsize(x, dy, weight, bias) * (3 if dy else 2)
     pattern = rt.Pattern.SUMS if dy else rt.Pattern.ROWS
-    tiles = rt.plan_tiles(rt.chip(x.device), pattern, x.width, streamed=streamed, live=6 if dy else 5)
+    tiles = rt.plan_tiles(rt.chip(x.device), pattern, x.width, streamed=streamed, fp32_values=6 if dy else 5)
     split = split_rows(x, tiles)
     programs, slots = split.shares * split.across, count_slots(split.across)
     new_launch = partial(

@@ -30,8 +30,10 @@ def _plan(
     )
     shape = heads.head_shape(q, k, head_axis)
     streamed = 2 * max(q.dtype.itemsize + results.q_dtype.itemsize, k.dtype.itemsize + results.k_dtype.itemsize)
-    live = 6 if options.interleaved or multimodal else 4
-    tiles = rt.plan_tiles(rt.chip(q.device), rt.Pattern.HEADS, options.rotary_dim, streamed=streamed, live=live)
+    fp32_values = 6 if options.interleaved or multimodal else 4
+    tiles = rt.plan_tiles(
+        rt.chip(q.device), rt.Pattern.HEADS, options.rotary_dim, streamed=streamed, fp32_values=fp32_values
+    )
     q_rows, k_rows = min(tiles.rows, rt.ceil_pow2(shape.q_heads)), min(tiles.rows, rt.ceil_pow2(shape.k_heads))
     launch = rt.Launch(
         rope_kernel,

@@ -15,8 +15,10 @@ from .reference import SoftmaxOptions
 def _plan(x_or_dy: Layout, options: SoftmaxOptions, *, backward: bool) -> rt.Launch:
     """The width is often a number of tokens, so only the tile's is compiled in."""
     n_rows, width = x_or_dy.n_rows, x_or_dy.width
-    streamed, live = x_or_dy.dtype.itemsize * (2 + backward), 6 + 2 * options.sparse + options.causal
-    tiles = rt.plan_tiles(rt.chip(x_or_dy.device), rt.Pattern.ROWS, rt.ceil_pow2(width), streamed=streamed, live=live)
+    streamed, fp32_values = x_or_dy.dtype.itemsize * (2 + backward), 6 + 2 * options.sparse + options.causal
+    tiles = rt.plan_tiles(
+        rt.chip(x_or_dy.device), rt.Pattern.ROWS, rt.ceil_pow2(width), streamed=streamed, fp32_values=fp32_values
+    )
     matrices, height = (math.prod(x_or_dy.shape[:-2]), width) if options.causal else (1, n_rows)
     n_tiles = matrices * rt.ceil_div(height, tiles.rows) if width else 0
     return rt.Launch(

@@ -55,19 +55,19 @@ def _gather(
     ENTROPY: tl.constexpr,
     TOTAL: tl.constexpr,
     ARGMAX: tl.constexpr,
-    LIVE: tl.constexpr,
+    VALID: tl.constexpr,
     COLS: tl.constexpr,
 ):
     """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top).
 
     The sums leave the label out. When its probability is near 1, the loss and its gradient are what the rest add up to.
     """
-    z, _ = _shaped(load_span(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
+    z, _ = _shaped(load_span(X, start, VALID, COLS), scale, softcap, SCALED, CAPPED)
     if TOTAL:
-        totals += z if WEIGHT is None else z * load_span(WEIGHT, start, LIVE, COLS)
+        totals += z if WEIGHT is None else z * load_span(WEIGHT, start, VALID, COLS)
     lanes = tl.arange(0, COLS).to(tl.float32)  # Ascend compares floats on its vector unit, and integers one by one
-    if LIVE < COLS:
-        z = tl.where(lanes < LIVE, z, float("-inf"))
+    if VALID < COLS:
+        z = tl.where(lanes < VALID, z, float("-inf"))
     peak = tl.max(z, 0)
     if ARGMAX:
         best = tl.where(peak > top, start + tl.min(tl.where(z == peak, lanes, COLS * 1.0), 0), best)
@@ -97,10 +97,10 @@ def _differentiate(
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
     TOTAL: tl.constexpr,
-    LIVE: tl.constexpr,
+    VALID: tl.constexpr,
     COLS: tl.constexpr,
 ):
-    z, slope = _shaped(load_span(X, start, LIVE, COLS), scale, softcap, SCALED, CAPPED)
+    z, slope = _shaped(load_span(X, start, VALID, COLS), scale, softcap, SCALED, CAPPED)
     log_p = z - top - log_sum
     if ENTROPY:
         dz = quick_exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
@@ -108,8 +108,8 @@ def _differentiate(
         dz = quick_exp(log_p) * by_p
     dz = tl.where(tl.arange(0, COLS) == label - start, at_label, dz)
     if TOTAL:
-        dz += by_total if WEIGHT is None else by_total * load_span(WEIGHT, start, LIVE, COLS)
-    store_span(OUT, start, dz * slope, LIVE, COLS)
+        dz += by_total if WEIGHT is None else by_total * load_span(WEIGHT, start, VALID, COLS)
+    store_span(OUT, start, dz * slope, VALID, COLS)
 
 
 @jit

@@ -28,8 +28,10 @@ def _plan(
         _NO_CAP if not options.softcap else _QUICK_TANH if itemsize == 2 and options.softcap <= 256 else _EXACT_TANH
     )
     streamed = (itemsize + 4 * bool(class_weight)) * (find_stats + backward) + itemsize * backward
-    live = 4 + 4 * bool(options.softcap) + 4 * options.entropy + options.total + options.argmax + 3 * find_stats
-    tiles = rt.plan_tiles(rt.chip(logits.device), rt.Pattern.STREAM, logits.width, streamed=streamed, live=live)
+    fp32_values = 4 + 4 * bool(options.softcap) + 4 * options.entropy + options.total + options.argmax + 3 * find_stats
+    tiles = rt.plan_tiles(
+        rt.chip(logits.device), rt.Pattern.STREAM, logits.width, streamed=streamed, fp32_values=fp32_values
+    )
     return rt.Launch(
         token_kernel,
         logits.device,

@@ -1,19 +1,24 @@
-"""What a pickle of one of our objects holds: a call of `liger_kernels.restore`, with a stable name and plain values.
+"""What a pickle of one of our objects holds: a call of `liger_kernels.saving.restore`, with plain values.
 
-It names neither a file of this package nor the id under which a Hub build was loaded. `_format_1.py` opens the pickles
+It names no other file of this package, nor the id under which a Hub build was loaded. `_format_1.py` opens the pickles
 that did. This file imports nothing else of the package.
 """
 
 import copyreg
+import importlib
 import pkgutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
+__all__ = ["restore"]
+
 FORMAT = 2
+_STABLE_MODULE = "liger_kernels.saving"
 Reduction = tuple[Callable[..., Any], tuple[object, ...], object]
 _MAKERS: dict[str, Callable[..., object]] = {}
 
@@ -25,16 +30,23 @@ def restore(format: int, name: str, *arguments: Any) -> object:
     return _MAKERS[name](*arguments)
 
 
-class _Restore:
-    """`restore` of this copy of the package for `copy.deepcopy`, and in a pickle that of whichever copy loads it."""
+restore.__module__ = _STABLE_MODULE
+# It makes only blank objects. With `weights_only=True`, torch still fills only those of the classes that are allowed.
+torch.serialization.add_safe_globals([restore])
+
+
+class _RestoreOfAnotherCopy:
+    """Where the stable name belongs to another copy of the package: ours for `copy.deepcopy`, that name in a pickle."""
 
     __call__ = staticmethod(restore)
 
     def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
-        return pkgutil.resolve_name, ("liger_kernels:restore",)
+        return pkgutil.resolve_name, (f"{_STABLE_MODULE}:restore",)
 
 
-_RESTORE = _Restore()
+@cache
+def _picklable_restore() -> Callable[..., object]:
+    return restore if importlib.import_module(_STABLE_MODULE).restore is restore else _RestoreOfAnotherCopy()
 
 
 def register(name: str, make: Callable[..., object]) -> None:
@@ -44,7 +56,7 @@ def register(name: str, make: Callable[..., object]) -> None:
 
 def reduction(name: str, *arguments: object, state: object = None) -> Reduction:
     """For a `__reduce__`."""
-    return _RESTORE, (FORMAT, name, *arguments), state
+    return _picklable_restore(), (FORMAT, name, *arguments), state
 
 
 def _reduce_module(name: str, module: nn.Module) -> Reduction:

@@ -60,7 +60,8 @@ def test_the_command_as_a_user_runs_it(tmp_path, device):
     done = subprocess.run(arguments, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)
     written = (tmp_path / "liger_kernels_check.md").read_text()
     assert done.returncode == 0, written
-    assert f"[{len(SPECS)}/{len(SPECS)}] {SPECS[-1].name} ... ok" in done.stderr
+    for number, spec in enumerate(SPECS, 1):
+        assert f"[{number}/{len(SPECS)}] {spec.name} ... ok" in done.stderr
     for text in (done.stdout, written):
         assert f"{len(SPECS)} of {len(SPECS)} passed" in text
         assert f"torch {torch.__version__.split('+')[0]}" in text

@@ -37,7 +37,7 @@ def test_it_runs_our_kernels_and_gives_the_plain_runs_losses(tmp_path):
         assert launches[f"{op} forward"] == STEPS * count, launches
         assert launches[f"{op} backward"] >= STEPS * count, launches
     for phase in ("forward", "backward"):
-        assert launches[f"_token_kernels {phase}"] >= STEPS, launches  # `token_kernel` is that file's only kernel.
+        assert launches[f"token_stats {phase}"] >= STEPS, launches
 
     assert "The last training step:" in output
     for count, part in ((1, "ForCausalLM: log_probs"), (NORMS, "RMSNorm: rms_norm"), (BLOCKS, "MLP: glu")):

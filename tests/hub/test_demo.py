@@ -31,12 +31,12 @@ def check_figures(output):
 
 
 def check_launches(output, **in_a_pass):
-    """Two forward passes generate, and the third trains. The fused loss forms its gradients in its forward."""
+    """Two forward passes generate, and the third trains. The fused loss computes its gradients in its forward."""
     launches = json.loads(re.search(r"^launches: (.*)", output, re.MULTILINE)[1])
     for op, count in in_a_pass.items():
         assert launches[f"{op} forward"] == 3 * count
         assert launches[f"{op} backward"] >= count
-    assert launches["_token_kernels forward"] >= 1
+    assert launches["token_stats forward"] >= 1
 
 
 def check_last_step(output, family, norms, blocks):
@@ -51,7 +51,7 @@ def test_offline_it_says_so_and_uses_a_random_model(build, stack, tmp_path):
     output = run_demo(build, path=stack, HF_HUB_CACHE=tmp_path / "empty")
     assert "a small random Qwen3, because the Hub is offline" in output
     check_figures(output)
-    check_launches(output, norm=7, glu=2)  # One launch of the norm's kernel does a block's q norm, k norm and RoPE.
+    check_launches(output, norm=5, norm_rope=2, glu=2)
     check_last_step(output, "Qwen3", norms=9, blocks=2)
 
 

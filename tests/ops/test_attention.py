@@ -95,6 +95,7 @@ def test_multi_token_with_a_window_for_each_head(device, launches, tokens, windo
     assert "convolution_kernel" in launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_multi_token_strides(device, layout, groups):

@@ -33,6 +33,7 @@ def test_shapes(device, tiling, shape, dtype):
     check(plain, llama, randn(*shape, dtype=dtype, device=device), randn(shape[-1], dtype=dtype, device=device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", [None, "Ascend910B1"])
 @pytest.mark.parametrize("width", [4096, 5120, 16384, 16385, 131072])
 def test_wide_rows(device, target, width, chip):

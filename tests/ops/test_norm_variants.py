@@ -85,6 +85,7 @@ def test_shapes(device, tiling, name, shape, dtype):
         assert torch.equal(ours(*inputs), y)
 
 
+@pytest.mark.slow
 @each_op
 @pytest.mark.parametrize(("width", "chip"), [(8192, None), (20001, None), (5120, "Ascend910B1")])
 def test_wide_rows(device, target, name, width, chip):

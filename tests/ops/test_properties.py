@@ -34,6 +34,7 @@ chips = st.one_of(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
 @settings(
     max_examples=int(os.environ.get("LIGER_KERNELS_EXAMPLES", 5)),

@@ -19,5 +19,6 @@ setup: $(PATCHING_PEFT)/.ready
 patching: setup
 	$(PYTEST) tests/patching
 
+# Sharding and torch.compile are tested on the newest transformers alone.
 patching-5.5: setup $(PATCHING_OLD)/.ready
-	PYTHONPATH=$(PATCHING_OLD) $(PYTEST) tests/patching -m "not slow"
+	PYTHONPATH=$(PATCHING_OLD) $(PYTEST) tests/patching --ignore tests/patching/test_distributed.py -k "not compile"

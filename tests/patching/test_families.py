@@ -23,12 +23,15 @@ MAY_STAY = (
     *("GraniteDecoderLayer", "Llama4TextDecoderLayer", "CrossAttentionDecoderLayer", "NemotronDecoderLayer"),
     *("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer", "Qwen3NextDecoderLayer"),
 )
+EVERYDAY = ("llama", "qwen3", "gemma2", "qwen3_moe", "qwen2_5_vl")
 FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "glu_kernel"}
 FORWARD_KERNELS |= {"rope": "rope_kernel", "relu_squared": "glu_kernel"}
 
 
 @pytest.mark.filterwarnings("error:The loss is computed from all the logits")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in EVERYDAY else pytest.mark.slow) for name in MODELS]
+)
 def test_loss_and_every_gradient(device, launches, name):
     plain, inputs = build(name, device), batch(name, device)
     ours = copy.deepcopy(plain)

@@ -85,6 +85,7 @@ MEDDLING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", MEDDLING)
 @pytest.mark.parametrize("part", PARTS)
 def test_what_is_put_on_a_part_after_patching_takes_effect(device, part, how):

@@ -72,6 +72,7 @@ def reloaded(value):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_names_only_restore(name):
     saved = saved_model(liger_kernels, name)
@@ -79,6 +80,7 @@ def test_a_model_names_only_restore(name):
     assert_trains_as_before(reloaded(saved))
 
 
+@pytest.mark.slow
 def test_the_modules_and_a_registered_layer_name_only_restore():
     saved, layer = saved_modules(liger_kernels), ImportedLayer(liger_kernels.layers.LigerRMSNorm)
     assert names_of_ours((saved, layer)) == {"liger_kernels.saving restore"}

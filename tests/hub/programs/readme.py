@@ -54,7 +54,7 @@ assert_matches_eager(scope, build)
 
 for example, package in ((use_kernels, liger_kernels), (use_kernels_of_the_build, build)):
     scope, record = run(example, package, ["norm", "rope", "glu"])
-    assert_ran(record, ["_token_kernels"], ["forward"])  # The fused loss computes its gradients there too.
+    assert_ran(record, ["token_stats"], ["forward"])  # The fused loss computes its gradients there too.
     report = package.last_step(scope["model"])
     fused = {"fused_linear_cross_entropy", "glu", "norm + projections", "residual + norm + MLP"}
     assert fused <= {part.kernel for part in report.ran}, report

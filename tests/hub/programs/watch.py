@@ -6,8 +6,6 @@ from unittest import mock
 
 import torch
 
-OPS = ("norm", "rope", "glu")
-
 
 def best_device():
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
@@ -15,14 +13,13 @@ def best_device():
 
 @contextlib.contextmanager
 def launches(package):
-    """Yields a list that gains an (op, phase) for each Triton launch by this copy of the package."""
+    """Yields a list that gains an (op's folder, phase) for each Triton launch by this copy of the package."""
     launch = importlib.import_module(f"{package.__name__}._runtime.launch").Launch
     call, record = launch.__call__, []
 
     def recorded(self, *tensors):
         call(self, *tensors)
-        file = self.kernel.fn.__module__.rpartition(".")[2]
-        op = next((op for op in OPS if op in file), file)
+        op = self.kernel.fn.__module__.split(".")[-2]
         phase = "inference" if torch.is_inference_mode_enabled() else "forward"
         record.append((op, "backward" if torch._C._current_graph_task_id() >= 0 else phase))
 

@@ -3,6 +3,7 @@
 import faulthandler
 import importlib
 import multiprocessing
+import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 
@@ -13,6 +14,8 @@ from .measure import Result, measure
 
 def _work(specs_module: str, names: Sequence[str], device: torch.device, pipe: Connection) -> None:
     faulthandler.enable()
+    # NumPy remarks on every inf in a lane that the kernel goes on to discard.
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
     if device.type != "cpu":
         getattr(torch, device.type).set_device(device)
     ops = {op.name: op for op in importlib.import_module(specs_module).SPECS}

@@ -156,7 +156,7 @@ def test_applying_before_the_model_is_built(device, launches, tmp_path, name):
     plain = build(name, device)
     plain.save_pretrained(tmp_path)
     patching.MODEL_TYPE_TO_APPLY_LIGER_FN[name]()
-    ours = type(plain).from_pretrained(tmp_path, experts_implementation="eager").to(device).train()
+    ours = type(plain).from_pretrained(tmp_path, use_kernels=False, experts_implementation="eager").to(device).train()
     assert assert_same_step(ours, plain, batch(name, device)).logits is None
     assert {"norm_forward_kernel", "norm_rope_kernel" if name == "gemma3" else "rope_kernel", "glu_kernel"} <= set(
         launches
@@ -177,7 +177,11 @@ def test_applying_before_the_model_is_built(device, launches, tmp_path, name):
 def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path):
     plain, inputs = build("qwen3", device), batch(device=device)
     plain.save_pretrained(tmp_path)
-    ours = patching.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, rope=False, geglu=True).to(device).train()
+    ours = (
+        patching.AutoLigerKernelForCausalLM.from_pretrained(tmp_path, use_kernels=False, rope=False, geglu=True)
+        .to(device)
+        .train()
+    )
     assert assert_same_step(ours, plain, inputs).logits is None
     assert "glu_kernel" in launches and not [kernel for kernel in launches if "rope" in kernel]
     assert patching.AutoLigerKernelForCausalLM.from_config(config_of("qwen3")).to(device)(**inputs).logits is None

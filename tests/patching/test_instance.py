@@ -195,7 +195,11 @@ def test_device_map_with_offload(device, launches, tmp_path, patch_first):
     places |= dict.fromkeys(("model.layers", "model.norm", "lm_head"), "disk")
     if patch_first:
         liger_kernels.patching.apply_liger_kernel_to_llama()
-    ours = type(plain).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload").train()
+    ours = (
+        type(plain)
+        .from_pretrained(tmp_path, use_kernels=False, device_map=places, offload_folder=tmp_path / "offload")
+        .train()
+    )
     if not patch_first:
         assert list(liger_kernels.patch(ours).left) == ["model.layers.0"]  # a hook fetches each part's weight
     assert ours.lm_head.weight.is_meta

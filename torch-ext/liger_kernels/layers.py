@@ -90,7 +90,7 @@ def _original(module: nn.Module, *arguments: object, refused: ValueError | None 
 
 
 _LLAMA_NORM = NormFormula("variance_epsilon", promotes=True)
-_GEMMA_NORM = NormFormula("eps", weight_offset=1.0, rounding="gemma")
+_GEMMA_NORM = NormFormula("eps", zero_centered=True, rounding="gemma")
 _GATED_NORM = NormFormula("variance_epsilon", gated=True, activation_name="activation")
 
 

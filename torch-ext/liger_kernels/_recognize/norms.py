@@ -18,7 +18,7 @@ _EPS = 0.3  # large enough to show in the result
 class NormFormula(NamedTuple):
     eps_name: str  #: the module's attribute
     has_weight: bool = True
-    weight_offset: float = 0.0
+    zero_centered: bool = False  #: whether it scales by 1 + weight. To torch.compile, a float would be no constant
     rounding: Rounding = "llama"
     promotes: bool = False  #: whether a wider weight widens the result
     gated: bool = False
@@ -34,7 +34,8 @@ class NormFormula(NamedTuple):
             if self.promotes and weight is not None and dtype is not None and weight.dtype != dtype:
                 out_dtype = torch.promote_types(weight.dtype, dtype)
         eps = getattr(module, self.eps_name)
-        return Norm(weight, NormOptions(eps, self.weight_offset, self.rounding, out_dtype, activation))
+        weight_offset = 1.0 if self.zero_centered else 0.0
+        return Norm(weight, NormOptions(eps, weight_offset, self.rounding, out_dtype, activation))
 
 
 class _Trial:
@@ -97,7 +98,7 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | No
     return NormFormula(
         eps_name=eps_names.pop(),
         has_weight=first.weight is not None,
-        weight_offset=offset,
+        zero_centered=offset == 1.0,
         rounding="llama" if rounds_like_llama else "gemma",
         promotes=with_wide_weight == FP32,
         gated=first.gate is not None,

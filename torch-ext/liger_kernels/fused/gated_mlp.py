@@ -52,7 +52,7 @@ class _Grads(NamedTuple):
 class _Activations(NamedTuple):
     gate: Tensor
     up: Tensor | None
-    output: Tensor
+    output_rows: Tensor
 
 
 class _InnerGrads(NamedTuple):
@@ -67,9 +67,13 @@ def _gate_and_up(gate_up: Projection, x: Tensor) -> tuple[Tensor, Tensor | None]
 
 def _forward(x: Tensor, inputs: _Inputs, activation: str) -> _Activations:
     gate, up = _gate_and_up(inputs.gate_up, as_rows(x))
-    (output,) = inputs.down.forward(glu_passes.forward(gate, up, activation, packed=up is None))
-    # Detached, since autograd would not let the caller change a view in place.
-    return _Activations(gate, up, output.view(*x.shape[:-1], output.shape[1]).detach())
+    (output_rows,) = inputs.down.forward(glu_passes.forward(gate, up, activation, packed=up is None))
+    return _Activations(gate, up, output_rows)
+
+
+def _as_output(rows: Tensor, x: Tensor) -> Tensor:
+    """With x's leading axes. Detached, since autograd would not let the caller change a view in place."""
+    return rows.view(*x.shape[:-1], rows.shape[1]).detach()
 
 
 def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) -> _InnerGrads:
@@ -92,8 +96,8 @@ class GatedMLP(Node[_Inputs, _Saved]):
     activation: str
 
     def forward(self, inputs: _Inputs) -> tuple[Tensor, _Saved]:
-        gate, up, output = _forward(inputs.x, inputs, self.activation)
-        return output, _Saved(inputs.x, inputs.gate_up, inputs.down, gate, up)
+        gate, up, output_rows = _forward(inputs.x, inputs, self.activation)
+        return _as_output(output_rows, inputs.x), _Saved(inputs.x, inputs.gate_up, inputs.down, gate, up)
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
         (output_grad,) = output_grads
@@ -118,9 +122,11 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
             inputs.x, inputs.norm_weight, self.options, residual=inputs.residual, keep_stats=True
         )
         assert summed is not None
-        gate, up, output = _forward(normed, inputs, self.activation)
+        gate, up, output_rows = _forward(normed, inputs, self.activation)
         saved = _Saved(summed, inputs.gate_up, inputs.down, gate, up, inputs.norm_weight, stats)
-        return summed + output if self.adds_output else (output, summed), saved
+        if self.adds_output:
+            return summed + output_rows.view_as(summed), saved
+        return (_as_output(output_rows, summed), summed), saved
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
         if self.adds_output:

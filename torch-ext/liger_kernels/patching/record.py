@@ -32,6 +32,9 @@ class Step:
     caller: int = 0
     is_open: bool = True
 
+    def note(self, module: nn.Module, kernel: str, why_not: str | None) -> None:
+        self.notes[id(module), kernel] = why_not
+
 
 _current: ContextVar[Step | None] = ContextVar("liger_kernels step", default=None)
 #: For each model that was the outermost in a call, its last step in training and its last other one.

@@ -48,7 +48,7 @@ class NormGrads(NamedTuple):
 
 class _ForwardPlan(NamedTuple):
     launch: rt.Launch
-    is_like_x: bool  #: whether the only result is `torch.empty_like(x)`, as in decoding, where the host's time counts
+    is_like_x: bool  #: whether each result is `torch.empty_like(x)`, as in decoding, where the host's time counts
 
 
 @rt.planned
@@ -87,8 +87,8 @@ def _plan_forward(
         STAGES=tiles.stages,
         KEEP=tiles.keep and x.width <= tiles.cols,
     )
-    has_more_results = residual is not None or keep_stats
-    return _ForwardPlan(launch, is_like_x=x.is_contiguous and options.out_dtype is None and not has_more_results)
+    keeps_dtype = options.out_dtype is None and (residual is None or residual.dtype == x.dtype)
+    return _ForwardPlan(launch, is_like_x=x.is_contiguous and keeps_dtype and not keep_stats)
 
 
 def _empty_result(
@@ -115,7 +115,7 @@ def forward(
 ) -> NormResult:
     plan = _plan_forward(layout(x), layout(residual), layout(gate), layout(weight), layout(bias), options, keep_stats)
     if plan.is_like_x:
-        result = NormResult(torch.empty_like(x), None, None)
+        result = NormResult(torch.empty_like(x), None if residual is None else torch.empty_like(x), None)
     else:
         result = _empty_result(x, options, residual, keep_stats)
     plan.launch(x, residual, gate, weight, bias, *result)

@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._recognize.data_flow import AttentionCall, LayerParts, PreNormLayer, pre_norm_layer
 from ..._recognize.probe import Function, ModuleClass
+from ..._runtime import why_reference
 from ..._runtime.private import submodules_of
 from ...fused.gated_mlp import mlp_of_sum, residual_mlp
 from ...fused.norm_qkv import norm_qkv
@@ -36,9 +37,10 @@ def _first_norm(layer: nn.Module, names: LayerParts, x: Tensor) -> tuple[Tensor,
     if isinstance(rms, str):
         skipped(layer, NORM_PROJECTIONS, f"{names.norm} {rms}")
         return x, first_norm(x)
-    if open_step():
-        ran(layer, NORM_PROJECTIONS, x, rms.weight, *qkv.projection.parameters())
-        ran(first_norm, "rms_norm", x, rms.weight)
+    if step := open_step():  # where a fusion runs, so do its parts
+        why_not = why_reference(x, rms.weight, *qkv.projection.parameters())
+        step.note(layer, NORM_PROJECTIONS, why_not)
+        step.note(first_norm, "rms_norm", why_not and why_reference(x, rms.weight))
     residual, *outputs = norm_qkv(x, rms, qkv.projection)
     return residual, Projected(x.shape, dict(zip(qkv.names, outputs, strict=True)))
 
@@ -73,11 +75,12 @@ def _feed_forward(layer: nn.Module, names: LayerParts, residual: Tensor, attende
         normed, summed = add_norm(attended, residual, rms.weight, rms.options)
         output = mlp(normed)
     else:
-        if open_step():
+        if step := open_step():
             parameters = fusable.gate_up.parameters() + fusable.down.parameters()
-            ran(layer, RESIDUAL_NORM_MLP, attended, residual, rms.weight, *parameters)
-            ran(mlp_norm, "rms_norm", attended, residual, rms.weight)
-            ran(mlp, "glu", attended)
+            why_not = why_reference(attended, residual, rms.weight, *parameters)
+            step.note(layer, RESIDUAL_NORM_MLP, why_not)
+            step.note(mlp_norm, "rms_norm", why_not and why_reference(attended, residual, rms.weight))
+            step.note(mlp, "glu", why_not and why_reference(attended))
         if not names.after_mlp:
             return residual_mlp(attended, residual, rms, fusable)
         output, summed = mlp_of_sum(attended, residual, rms, fusable)
@@ -91,19 +94,30 @@ class _Signature:
         _, *parameters = inspect.signature(forward).parameters.values()  # after self
         self.names = tuple(p.name for p in parameters if p.kind is not p.VAR_KEYWORD)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self.known, self.takes_rest, self.call = set(self.names), len(self.names) < len(parameters), call
+        self.takes_rest, self.call = len(self.names) < len(parameters), call
+        self.passed_on = lru_cache(self._passed_on)
+
+    def _passed_on(self, n_inputs: int, *keywords: str) -> dict[str, str] | None:
+        """For a call of this form: the name of the value that each of attention's keywords gets."""
+        given = [*self.names[:n_inputs], *keywords]
+        rest = [name for name in keywords if name not in self.names]
+        has_repeats = len(set(given)) < n_inputs + len(keywords)
+        if has_repeats or set(self.names) - {*given, *self.defaults} or (rest and not self.takes_rest):
+            return None
+        passed = dict(self.call.passed)
+        if not self.call.passes_rest:
+            return passed
+        return passed | {name: name for name in rest} if passed.keys().isdisjoint(rest) else None
 
     def bind(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Tensor, dict[str, Any]] | None:
         """The hidden states and attention's keywords, or None for a call that the forward would refuse."""
-        given = dict(zip(self.names, inputs, strict=False)) | named
-        values = self.defaults | given
-        has_repeats = len(given) < len(inputs) + len(named)
-        if has_repeats or not (values.keys() >= self.known if self.takes_rest else values.keys() == self.known):
+        passed = self.passed_on(len(inputs), *named)
+        if passed is None:
             return None
-        passed = {keyword: values[name] for keyword, name in self.call.passed}
-        if self.call.passes_rest:
-            passed = dict(**passed, **{name: value for name, value in named.items() if name not in self.known})
-        return values[self.names[0]], passed
+        values = self.defaults | named
+        for position, value in enumerate(inputs):
+            values[self.names[position]] = value
+        return values[self.names[0]], {keyword: values[name] for keyword, name in passed.items()}
 
 
 def _for_compiler(module: nn.Module) -> Function:

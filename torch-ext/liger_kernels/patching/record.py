@@ -32,8 +32,8 @@ class Step:
     caller: int = 0
     is_open: bool = True
 
-    def note(self, module: nn.Module, kernel: str, why_not: str | None) -> None:
-        self.notes[id(module), kernel] = why_not
+    def note(self, module: nn.Module | None, kernel: str, why_not: str | None) -> None:
+        self.notes[self.caller if module is CALLER else id(module), kernel] = why_not
 
 
 _current: ContextVar[Step | None] = ContextVar("liger_kernels step", default=None)
@@ -84,18 +84,18 @@ def enter(module: nn.Module, kernel: str, reason: str) -> None:
     """For a kernel in a function that does not know who calls it. `reason` stands until that function notes more."""
     if step := open_step():
         step.caller = id(module)
-        step.notes[step.caller, kernel] = reason
+        step.note(module, kernel, reason)
 
 
 def ran(module: nn.Module | None, kernel: str, first: Tensor, *others: Tensor | None) -> None:
     """The module has given these tensors to that op, which launched its kernel unless they need the reference."""
     if step := open_step():
-        step.notes[step.caller if module is CALLER else id(module), kernel] = why_reference(first, *others)
+        step.note(module, kernel, why_reference(first, *others))
 
 
 def skipped(module: nn.Module | None, kernel: str, reason: str) -> None:
     if step := open_step():
-        step.notes[step.caller if module is CALLER else id(module), kernel] = reason
+        step.note(module, kernel, reason)
 
 
 def note_head(kernel: str, reason: str | None) -> None:

@@ -87,6 +87,11 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
 
+def own_forward(module: nn.Module) -> object:
+    """What the instance holds in its `forward_slot`, or None."""
+    return vars(module).get(forward_slot(module))
+
+
 def _autocast_cell(module: nn.Module) -> CellType | None:
     """The closure cell in which the mixed-precision wrappers of `Accelerator.prepare` hold the class's forward."""
     link = vars(module).get("forward") if "_original_forward" in vars(module) else None
@@ -101,7 +106,7 @@ def _autocast_cell(module: nn.Module) -> CellType | None:
 
 def runs_class_forward(module: nn.Module) -> bool:
     """False where a forward on the instance would hide a subclass's."""
-    own = vars(module).get(forward_slot(module))
+    own = own_forward(module)
     return own is None or getattr(own, "__func__", None) is type(module).forward or _autocast_cell(module) is not None
 
 

@@ -8,7 +8,7 @@ from types import MethodType
 
 from torch import nn
 
-from ..wrappers import forward_slot
+from ..wrappers import own_forward
 
 _NORM_HOOKS = ("RMSNorm", "RMSNormZeroCentered", "RMSNormGated")
 #: Any other layer on an MLP, such as a tiled one, is a choice that the patch would undo.
@@ -37,7 +37,7 @@ def gives_way(module: nn.Module, forward: object) -> bool:
 
 
 def has_layer_that_gives_way(module: nn.Module) -> bool:
-    return gives_way(module, vars(module).get(forward_slot(module)))
+    return gives_way(module, own_forward(module))
 
 
 def with_hooked_functions(module: nn.Module) -> tuple[nn.Module, ...]:
@@ -47,7 +47,7 @@ def with_hooked_functions(module: nn.Module) -> tuple[nn.Module, ...]:
 
 def runs_layer(module: nn.Module) -> bool:
     """Whether `kernelize` has given a layer to the module, or to a function that it calls."""
-    forwards = (vars(each).get(forward_slot(each)) for each in with_hooked_functions(module))
+    forwards = map(own_forward, with_hooked_functions(module))
     return any(isinstance(forward, MethodType) and _layer_of(forward) is not None for forward in forwards)
 
 

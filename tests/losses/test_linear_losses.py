@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import liger_kernels as lk
+from liger_kernels.ops.lm_head.chunks import Chunks, Linear
 
 from ..oracle import DTYPES, check, randn
-from .test_cross_entropy import eager, head
+from .test_cross_entropy import BF16, eager, head
 
 
 def eager_log_probs(x, weight, target, bias=None, temperature=1.0, softcap=None):
@@ -96,6 +97,23 @@ def test_no_tensor_is_larger_than_the_bound(device, options, bound):
     with Work() as work:
         lk.liger_fused_linear_cross_entropy(x, weight, target, **options).backward()
     assert bound / 2 < work.largest <= bound
+
+
+@pytest.mark.parametrize(("trains_head", "tokens"), [(False, 10), (True, 40)])
+def test_a_frozen_head_takes_no_more_tokens_at_once_than_it_gains_from(device, monkeypatch, trains_head, tokens):
+    monkeypatch.setattr("liger_kernels.ops.lm_head.passes._AMPLE_TOKENS", 12)
+    x, weight, target = head(device, n=40, width=4, vocabulary=128)
+    with Work() as work:
+        lk.liger_fused_linear_cross_entropy(x, weight.requires_grad_(trains_head), target.abs()).backward()
+    assert work.largest == tokens * 128 * 4
+
+
+def test_the_last_row_of_logits_is_as_long_as_the_others(device):
+    """cuBLAS takes an aligned stride as leave to read whole words, which compute-sanitizer finds past the end."""
+    x, weight, _ = head(device, BF16, vocabulary=63)
+    logits = Chunks(Linear(x, weight, None), length=len(x)).buffer
+    assert logits.shape == (len(x), 63) and logits.stride() == (64, 1)
+    assert logits.untyped_storage().nbytes() == len(x) * 64 * BF16.itemsize
 
 
 @pytest.mark.parametrize("count", [None, 11, torch.tensor(11)])

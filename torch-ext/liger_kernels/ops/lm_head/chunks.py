@@ -104,7 +104,8 @@ class Chunks:
         columns = len(weight) if columns is None else columns
         self.kept, self.wanted, self.accum_dtype = kept, wanted, accum_dtype
         self.matrix, self.offsets = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        self.buffer = hidden.new_empty_strided((length, columns), (_padded(columns), 1))
+        # The last row has its padding too, since cuBLAS reads whole aligned words.
+        self.buffer = hidden.new_empty(length, _padded(columns))[:, :columns]
         self.gathered = None if kept is None else hidden.new_empty((length, hidden.shape[1]))
         self.sums: LinearGrads | None = None
 

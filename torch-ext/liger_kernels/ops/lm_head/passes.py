@@ -11,6 +11,9 @@ from ..token_stats.reference import StatsOptions, zero_stats
 from .chunks import Chunks, LinearGrads, LinearWanted, Memory, bytes_a_token, chunk_length, empty_grads, parts
 from .reference import Head, n_kept
 
+#: Tokens with which a chunk's matmuls have their full speed. More only save passes over the weight's gradient.
+_AMPLE_TOKENS = 2048
+
 
 class StatsAndGrads(NamedTuple):
     stats: Tensor
@@ -25,9 +28,12 @@ class Visit(NamedTuple):
     differentiates: bool
 
 
+def _token_bytes(head: Head) -> int:
+    return bytes_a_token(head.linear.hidden, len(head.linear.weight), gathered=head.kept is not None)
+
+
 def even_length(head: Head, max_bytes: int) -> int:
-    token_bytes = bytes_a_token(head.linear.hidden, len(head.linear.weight), gathered=head.kept is not None)
-    return chunk_length(n_kept(head.labels, head.kept), token_bytes, max_bytes)
+    return chunk_length(n_kept(head.labels, head.kept), _token_bytes(head), max_bytes)
 
 
 class _Walk:
@@ -69,7 +75,8 @@ class _Walk:
 
 
 def _even_walk(head: Head, wanted: LinearWanted, memory: Memory) -> tuple[_Walk, list[slice]]:
-    length = even_length(head, memory.max_bytes)
+    max_bytes = memory.max_bytes if wanted.weight else min(memory.max_bytes, _AMPLE_TOKENS * _token_bytes(head))
+    length = even_length(head, max_bytes)
     chunks = list(parts(n_kept(head.labels, head.kept), length))
     return _Walk(head, length, wanted, memory, first=next(iter(chunks), None)), chunks
 

@@ -185,6 +185,9 @@ class LowRank(NamedTuple):
     def parameters(self):
         return self.a, self.b
 
+    def why_reference(self):
+        return None
+
     def builder(self):
         return partial(lambda scale, tensors: LowRank(next(tensors), next(tensors), scale), self.scale)
 

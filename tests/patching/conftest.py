@@ -1,4 +1,3 @@
-import importlib.util
 import sys
 from pathlib import Path
 
@@ -9,8 +8,8 @@ from liger_kernels._runtime import dispatch, graphs
 
 from . import stand_ins
 
-if importlib.util.find_spec("peft") is None:  # `make setup` puts it here, out of the way of the other tests
-    sys.path.append(str(Path(__file__).parents[2] / ".envs" / "peft"))
+# `make setup` puts PEFT and bitsandbytes here, out of the way of the other tests. An installed copy comes first.
+sys.path.append(str(Path(__file__).parents[2] / ".envs" / "peft"))
 
 
 @pytest.fixture(autouse=True)

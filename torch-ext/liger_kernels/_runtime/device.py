@@ -158,6 +158,5 @@ def from_random_state(device: torch.device, state: torch.Tensor) -> Iterator[Non
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """The dtype that autocast gives a matmul on `device`, or None where it is off."""
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.get_autocast_dtype(device.type)
-    return None
+    kind = device.type  # which makes a string each time
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None

@@ -17,8 +17,10 @@ def _sums_into_fp32(device: torch.device) -> bool:
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False, scale: float = 1) -> None:
     """`total += scale * a @ b`, or `total = scale * a @ b`, where total's dtype may differ from that of a and b."""
     beta = 0 if overwrite else 1
-    if total.dtype == a.dtype:
-        torch.mm(a, b, out=total) if overwrite and scale == 1 else total.addmm_(a, b, beta=beta, alpha=scale)
+    if total.dtype == a.dtype and scale == 1:
+        torch.mm(a, b, out=total) if overwrite else total.addmm_(a, b)
+    elif total.dtype == a.dtype:
+        total.addmm_(a, b, beta=beta, alpha=scale)
     elif total.dtype == torch.float32 and _sums_into_fp32(total.device):
         torch.addmm(total, a, b, beta=beta, alpha=scale, out_dtype=torch.float32, out=total)
     else:

@@ -70,6 +70,9 @@ class Lora(NamedTuple):
             tensors += adapter.a, adapter.b, adapter.bias
         return tensors
 
+    def why_reference(self) -> None:
+        """It has no form without a node, so layers with such tensors are never made into one."""
+
     def autocast(self, dtype: torch.dtype, input_dtype: torch.dtype) -> "Lora":
         return Lora(self.base.autocast(dtype, input_dtype), self.adapters, self.drops_uncast_input, dtype, input_dtype)
 
@@ -218,7 +221,7 @@ def _matrices(adapters: Sequence[Adapter], ranks: list[int], dtype: torch.dtype)
     first = own_as[0]
     if first.dtype == dtype:
         return first if len(own_as) == 1 else torch.cat(own_as), own_bs
-    a = first.new_empty((sum(ranks), first.shape[1]), dtype=dtype)
+    a = first.new_empty(sum(ranks), first.shape[1], dtype=dtype)
     bs = [torch.empty_like(b, dtype=dtype) for b in own_bs]
     rt.private.copy_all([*_parts(a, ranks, axis=0), *bs], own_as + own_bs)
     return a, bs
@@ -227,7 +230,7 @@ def _matrices(adapters: Sequence[Adapter], ranks: list[int], dtype: torch.dtype)
 def _low_rank(lora: Lora, x: Tensor) -> _LowRank:
     facts = _facts(lora, x)
     a, bs = _matrices(lora.adapters, facts.ranks, lora.autocast_dtype or facts.grad_dtype)
-    low = a.new_empty((x.shape[0], a.shape[0]))
+    low = a.new_empty(x.shape[0], a.shape[0])
     low_rank = _LowRank(facts, a, bs, low, biases=[adapter.bias for adapter in lora.adapters])
     x = low_rank.cast(x)
     if facts.dropouts is None:
@@ -263,7 +266,7 @@ class _PreparedLora(NamedTuple):
     def outputs(self, x: Tensor, *, out: Tensor | None = None) -> list[Tensor]:
         base, lead, rows = self.base, x.shape[:-1], as_rows(x)
         layers = range(len(base.biases))
-        outputs = [x.new_empty((*lead, base.width(layer))) for layer in layers] if out is None else [out]
+        outputs = [x.new_empty(*lead, base.width(layer)) for layer in layers] if out is None else [out]
         totals, is_blank = [as_rows(output) for output in outputs], [bias is None for bias in base.biases]
         for total, bias in zip(totals, base.biases, strict=True):
             if bias is not None:
@@ -277,7 +280,7 @@ class _PreparedLora(NamedTuple):
     def input_grad(self, output_grads: Sequence[Tensor]) -> Tensor:
         first, is_blank = output_grads[0], self.low_rank is None
         if self.low_rank is None:
-            total = first.new_empty((first.shape[0], self.input_width))
+            total = first.new_empty(first.shape[0], self.input_width)
         else:
             total = self.low_rank.input_grad(output_grads).to(first.dtype)
         for layer, grad in enumerate(output_grads):

@@ -106,7 +106,7 @@ def gains_from_node(x: Tensor, others: tuple[Tensor | None, ...], projections: t
     """A compiler makes its own nodes, and where only the projections want gradients, autograd keeps less."""
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
-    return rt.route(x, *others) == rt.AUTOGRAD and rt.route(x, *_tensors_of(projections)) != rt.REFERENCE
+    return rt.route(x, *others) == rt.AUTOGRAD and not any(each.why_reference() for each in projections)
 
 
 def feeding_matmuls(options: NormOptions, autocast_dtype: torch.dtype | None) -> NormOptions:

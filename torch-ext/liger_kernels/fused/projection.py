@@ -21,6 +21,9 @@ class Projection(Protocol):
     def parameters(self) -> tuple[Tensor | None, ...]:
         """Every tensor that may want a gradient."""
 
+    def why_reference(self) -> str | None:
+        """Why a node cannot take those tensors."""
+
     def autocast(self, dtype: torch.dtype, input_dtype: torch.dtype) -> "Projection":
         """The same layers with their matmuls in `dtype`, for an input that had `input_dtype` before it was cast."""
 
@@ -65,6 +68,9 @@ class Dense(NamedTuple):
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.weights + self.biases
+
+    def why_reference(self) -> str | None:
+        return rt.why_reference(*self.weights, *self.biases)
 
     def builder(self) -> Callable[[Iterator[Any]], "Dense"]:
         return partial(

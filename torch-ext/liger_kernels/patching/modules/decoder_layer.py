@@ -39,9 +39,9 @@ def _first_norm(layer: nn.Module, names: LayerParts, x: Tensor) -> tuple[Tensor,
         skipped(layer, NORM_PROJECTIONS, f"{names.norm} {rms}")
         return x, first_norm(x)
     if step := open_step():  # where a fusion runs, so do its parts
-        why_not = why_reference(x, rms.weight, *qkv.projection.parameters())
-        step.note(layer, NORM_PROJECTIONS, why_not)
-        step.note(first_norm, "rms_norm", why_not and why_reference(x, rms.weight))
+        why_no_norm = why_reference(x, rms.weight)
+        step.note(layer, NORM_PROJECTIONS, why_no_norm or qkv.projection.why_reference())
+        step.note(first_norm, "rms_norm", why_no_norm)
     residual, *outputs = norm_qkv(x, rms, qkv.projection)
     return residual, Projected(x.shape, dict(zip(qkv.names, outputs, strict=True)))
 
@@ -77,10 +77,10 @@ def _feed_forward(layer: nn.Module, names: LayerParts, residual: Tensor, attende
         output = mlp(normed)
     else:
         if step := open_step():
-            parameters = fusable.gate_up.parameters() + fusable.down.parameters()
-            why_not = why_reference(attended, residual, rms.weight, *parameters)
+            why_no_norm = why_reference(attended, residual, rms.weight)
+            why_not = why_no_norm or fusable.gate_up.why_reference() or fusable.down.why_reference()
             step.note(layer, RESIDUAL_NORM_MLP, why_not)
-            step.note(mlp_norm, "rms_norm", why_not and why_reference(attended, residual, rms.weight))
+            step.note(mlp_norm, "rms_norm", why_no_norm)
             step.note(mlp, "glu", why_not and why_reference(attended))
         if not names.after_mlp:
             return residual_mlp(attended, residual, rms, fusable, unread=unread)

@@ -78,9 +78,9 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: rt.Context[_State], segment: Segment, tables: list[Tensor], x: Tensor, *_: Tensor) -> Tensor:
         token, random_state = object(), rt.random_state(x.device)
+        segment.play_forward(x, tables, token)  # first of all: the device is idle
         ctx.save_for_backward(x)
         ctx.state = _State(segment, tables, token, random_state, placements(segment.parameters), _versions(segment))
-        segment.play_forward(x, tables, token)
         return segment.buffers.result.clone()
 
     @staticmethod

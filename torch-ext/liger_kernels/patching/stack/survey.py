@@ -1,6 +1,7 @@
 """What is in a stack's layers now, and whether that lets them run without their padding, or from a graph."""
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from types import MethodType
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from .calls import LayerCall
 _PATCHED = Patched(lambda module: isinstance(swap_of(module), (RmsNormSwap, LayerNormSwap)), takes_flat_tokens)
 #: For each config, which a model shares with its replicas, by a `Survey`'s structure: why the layers may mix tokens.
 _verdicts = WeakIdKeyDictionary()
+#: These are never called. With LoRA they are half of all modules.
+_HOLDERS = frozenset((nn.ModuleDict, nn.ModuleList, nn.ParameterDict))
 
 
 class Survey(NamedTuple):
@@ -87,7 +90,7 @@ def _tables_fit(x: Tensor, call: LayerCall) -> bool:
     return MASK in call.named
 
 
-def _why_they_may_mix(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type, nn.Module]) -> str | None:
+def _why_they_may_mix(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type[nn.Module], nn.Module]) -> str | None:
     if not all(map(runs_swap, kinds.values())):
         return "a class in the layers has been given another forward"
     for name, value in calls[0].named.items():
@@ -102,11 +105,13 @@ def _why_they_may_mix(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type, n
 def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall]) -> Survey:
     """It runs in every step, while the host would otherwise wait for the mask."""
     modules = _with_parts([call.layer for call in calls])
-    attached = [module for module in (*modules, norm) if not private.is_bare(module)]
-    kinds = {type(module): module for module in modules}
+    types = tuple(map(type, modules))
+    called = [module for module in modules if type(module) not in _HOLDERS]
+    attached = list(filterfalse(private.is_bare, (*called, norm)))
+    kinds: dict[type[nn.Module], nn.Module] = dict(zip(types, modules, strict=True))
     forwards = [(cls.forward, plain_class(module).forward) for cls, module in kinds.items()]
-    is_causal = all(vars(module).get("is_causal", True) for module in modules)
-    structure = tuple(map(type, modules)), tuple(forwards), tuple(_form_of(calls[0])), is_causal
+    is_causal = all(vars(module).get("is_causal", True) for module in called)
+    structure = types, tuple(forwards), tuple(_form_of(calls[0])), is_causal
     if watched := next(filter(sees_tensors, attached), None):
         return Survey(modules, structure, described(watched), described(watched))
     verdicts: dict[object, str | None] = _verdicts.setdefault(config, {})

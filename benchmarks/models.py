@@ -122,6 +122,7 @@ def built(name: str, recipe: Recipe, s: Settings) -> Any:
     if name in UNSLOTHS:
         return unsloth_peer.loaded(recipe, offload=name == OFFLOADING)
     base = _base_model(name, recipe, s)
+    free_memory(s.device)  # a tied head leaves a large free block, which the next small tensor would keep reserved
     if recipe.checkpointing:
         base.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     net = _with_adapters(base) if recipe.lora else base

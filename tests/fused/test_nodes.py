@@ -143,6 +143,19 @@ def test_saved_tensors_may_be_offloaded(device, name):
     check(offloaded, eager, *inputs(name, device, bias=True))
 
 
+def test_the_gradient_of_up_takes_no_memory_of_its_own(device, monkeypatch):
+    calls, plain = [], fused.glu_passes.backward
+
+    def backward(gate, up, dy, *rest, **named):
+        grads = plain(gate, up, dy, *rest, **named)
+        calls.append(grads.up is dy)
+        return grads
+
+    monkeypatch.setattr(fused.glu_passes, "backward", backward)
+    check(*NODES["mlp"][:2], *inputs("mlp", device))
+    assert calls and all(calls)
+
+
 def test_a_weight_that_thaws_after_the_forward_costs_no_matmul(device):
     products = []
     for thaws in False, True:

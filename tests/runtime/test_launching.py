@@ -137,6 +137,7 @@ def test_the_losses_need_no_wait_for_the_device(device, monkeypatch):
         raise RuntimeError("synchronized with an event, which the debug mode does not see")
 
     monkeypatch.setattr(torch.cuda.Event, "synchronize", refuse)
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda _: False)  # or a quick card would need no waiting for
     x, weight, target = randn(9, 16, device=device), randn(33, 16, device=device), torch.arange(9, device=device)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,6 +1,7 @@
 """The contract between an op and its callers: a forward and a backward pass, whoever computes them.
 
-A pass takes tensors, numbers and records of these. It returns new tensors, and knows nothing of autograd.
+A pass takes tensors, numbers and records of these. It knows nothing of autograd, and returns new tensors unless an
+argument lets it overwrite one.
 """
 
 import functools

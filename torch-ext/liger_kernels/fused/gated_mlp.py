@@ -88,6 +88,7 @@ def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) ->
         activation,
         packed=saved.up is None,
         recompute_output=saved.down.needs_input(),
+        may_overwrite_dy=not torch.compiler.is_compiling(),
     )
     halves = [of_glu.gate] if of_glu.up is None else [of_glu.gate, of_glu.up]
     return _InnerGrads(gate_up_outputs=halves, down=saved.down.parameter_grads(of_glu.recomputed, [dy]))

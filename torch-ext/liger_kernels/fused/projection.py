@@ -49,7 +49,8 @@ class Prepared(Protocol):
     def outputs(self, x: Tensor, *, out: Tensor | None = None) -> list[Tensor]:
         """The rest of the forward. `out` is for a single layer and a matrix x."""
 
-    def input_grad(self, output_grads: Sequence[Tensor]) -> Tensor: ...
+    def input_grad(self, output_grads: Sequence[Tensor]) -> Tensor:
+        """A new tensor, which the node may overwrite."""
 
     def needs_input(self) -> bool:
         """Whether `parameter_grads` reads x."""

@@ -70,10 +70,21 @@ def _empty_grads(gate: Tensor, up: Tensor | None, dy: Tensor, recompute_output: 
 
 @rt.op_pass("glu_backward", outputs=_empty_grads)
 def backward(
-    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, *, packed: bool, recompute_output: bool = False
+    gate: Tensor,
+    up: Tensor | None,
+    dy: Tensor,
+    activation: str,
+    *,
+    packed: bool,
+    recompute_output: bool = False,
+    may_overwrite_dy: bool = False,
 ) -> GluGrads:
+    """`may_overwrite_dy` lets up's gradient take dy's place. A custom op cannot, so it is not for compiled code."""
     launch = _plan(layout(gate), layout(up), layout(dy), activation, packed, recompute_output)
-    grads = _empty_grads(gate, up, dy, recompute_output)
+    if may_overwrite_dy and up is not None and up.dtype == dy.dtype and dy.is_contiguous():
+        grads = GluGrads(gate=empty_like(gate), up=dy, recomputed=empty_like(dy) if recompute_output else None)
+    else:
+        grads = _empty_grads(gate, up, dy, recompute_output)
     launch(gate, up, dy, grads.gate, grads.up, grads.recomputed)
     return grads
 

@@ -99,7 +99,7 @@ def test_what_the_patch_left_is_named(device):
         ("", "fused_linear_cross_entropy"): "fused_linear_cross_entropy is off",
         (ATTENTION, "rope"): "rope is off",
         (MLP, "glu"): "its activation, ReLU, has a hook or no kernel",
-        (LAYER, "norm + projections"): "attention does not have our kernel",
+        (LAYER, "norm + projections"): "attention is a LlamaAttention, which does not have our kernel",
     }
 
 

@@ -71,7 +71,7 @@ class Lora(NamedTuple):
         return tensors
 
     def why_reference(self) -> None:
-        """It has no form without a node, so layers with such tensors are never made into one."""
+        """Never: it has no other way to run, so layers whose adapters a node cannot take are left to PEFT."""
 
     def autocast(self, dtype: torch.dtype, input_dtype: torch.dtype) -> "Lora":
         return Lora(self.base.autocast(dtype, input_dtype), self.adapters, self.drops_uncast_input, dtype, input_dtype)

@@ -190,7 +190,7 @@ def fusable_facts(module: nn.Module, kind: type[Swap[Facts]], *, harmless_hooks:
     cls = type(module)
     installed: _Installed | None = getattr(cls, _INSTALLED, None)
     if installed is None or installed.kind is not kind:
-        return "does not have our kernel"
+        return f"is a {cls.__name__}, which does not have our kernel"
     is_replaced = installed.base.forward is not installed.plain_forward or cls.forward is not installed.our_forward
     if is_replaced or cls.__call__ is not nn.Module.__call__:
         return "has been given another forward"

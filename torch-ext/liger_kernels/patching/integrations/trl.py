@@ -32,7 +32,7 @@ _SEAM = "_ChunkedLogProbFunction"
 _ALIAS = alias_for(_SEAM)
 _INSIDE = "_liger_trl_head"
 _METRICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-#: For a head that gets no gradient, whose chunks add nothing up and so lose nothing by being short. TRL's are as large.
+#: For a head that gets no gradient, whose chunks add nothing up. TRL's own are as large, so we never hold more than it.
 _FROZEN_HEAD_BYTES = 2**28
 
 

@@ -310,6 +310,6 @@ def test_bad_input_is_named(device, name, change):
 
 
 def test_a_bad_label_without_a_wait_is_an_assertion(monkeypatch):
-    monkeypatch.setattr("liger_kernels.losses.labels.may_wait", lambda device: False)
+    monkeypatch.setattr("liger_kernels._runtime.device.may_wait", lambda device: False)
     with pytest.raises(RuntimeError, match=r"^target holds a label"):
         lk.liger_cross_entropy(torch.randn(2, 7), torch.tensor([1, 7]))

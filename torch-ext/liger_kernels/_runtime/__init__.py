@@ -22,8 +22,8 @@ from .device import (
     default_device,
     device_guard,
     from_random_state,
+    leaves_checks_to_host,
     may_wait,
-    positions,
     random_state,
     reset,
 )
@@ -40,6 +40,7 @@ from .dispatch import (
     why_intercepted,
     why_reference,
 )
+from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
@@ -77,11 +78,13 @@ __all__ = [
     "copy_to_host",
     "default_device",
     "device_guard",
+    "ends_of",
     "first_order_only",
     "from_random_state",
     "has_varlen_attention",
     "jit",
     "layout",
+    "leaves_checks_to_host",
     "may_wait",
     "op_pass",
     "plan_tiles",
@@ -94,6 +97,7 @@ __all__ = [
     "reset",
     "route",
     "row_stride",
+    "sort_ids",
     "tl",
     "uneven_rows",
     "varlen_attention",

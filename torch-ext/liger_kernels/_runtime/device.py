@@ -115,6 +115,11 @@ def may_wait(device: torch.device) -> bool:
     return not (capturing and capturing())
 
 
+def leaves_checks_to_host(device: torch.device) -> bool:
+    """Whether the host should read a condition now, since asserting it would block too and give a poorer error."""
+    return device.type in ("cpu", "npu") and may_wait(device)
+
+
 def copy_to_host(values: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Starts the copy. The result waits for that alone, if at all, and not for the work that is queued since."""
     if values.device.type == "cpu" or values.device.type not in KERNEL_DEVICES:
@@ -129,11 +134,6 @@ def copy_to_host(values: torch.Tensor) -> Callable[[], torch.Tensor]:
         return copy
 
     return wait
-
-
-def positions(flags: torch.Tensor, count: int) -> torch.Tensor:
-    """Where the `count` true ones of a row of flags are. `nonzero` would wait for the device to count them again."""
-    return (torch.nonzero_static(flags, size=count) if flags.is_cuda else flags.nonzero())[:, 0]
 
 
 def random_state(device: torch.device) -> torch.Tensor:

@@ -70,9 +70,9 @@ def routed(x: Tensor, routing: Routing, *, up: GroupedLayer, down: GroupedLayer)
 
     The rows of other ranks' experts come last, and nothing in them reaches a result.
     """
-    experts, places = routing.choices.flatten().sort(stable=True)
+    experts, places = rt.sort_ids(routing.choices.flatten(), routing.n_experts)
     numbers = torch.arange(routing.n_experts, dtype=experts.dtype, device=x.device)
-    ends, is_local = torch.searchsorted(experts, numbers, right=True, out_int32=True), experts < routing.n_experts
+    ends, is_local = rt.ends_of(numbers, experts, routing.n_experts), experts < routing.n_experts
     tokens = (places // routing.choices.shape[-1]).where(is_local, len(x))
     inner = up(_spread(x, tokens), ends)
     shares = routing.shares.flatten().gather(0, places).where(is_local, 0)

@@ -124,7 +124,10 @@ class Dense(NamedTuple):
             total = next(totals, None)
             if next(wanted):
                 assert x is not None
-                total = torch.mm(dy.t(), x) if total is None else total.addmm_(dy.t(), x)
+                if total is None:
+                    total = torch.mm(dy.t(), x)
+                else:
+                    rt.add_product(total, dy.t(), x)
             grads.append(total)
         for dy in output_grads:  # the biases'
             total = next(totals, None)

@@ -14,7 +14,7 @@ from ..ops.lm_head.reference import Head
 from ..ops.token_stats.op import token_stats
 from ..ops.token_stats.reference import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, StatsOptions, zero_stats
 from .arguments import check_class_weight, checked_linear, checked_memory
-from .labels import checked_labels, pending_labels
+from .labels import pending_labels
 
 
 @dataclass
@@ -135,11 +135,19 @@ def logits_loss(input: Tensor, targets: Targets, options: CrossEntropyOptions, d
         raise ValueError(f"input must have shape (tokens, vocabulary), not {tuple(input.shape)}")
     vocabulary, dtype = input.shape[1], dtype or input.dtype
     check_class_weight("weight", targets.class_weight, input, vocabulary)
-    labels = checked_labels(targets.labels, input, vocabulary=vocabulary, ignore_index=options.ignore_index).labels
+    labels, wait = pending_labels(
+        targets.labels,
+        input,
+        vocabulary=vocabulary,
+        ignore_index=options.ignore_index,
+        skip_ignored=False,
+        n_live=targets.n_live,
+    )
     stats = token_stats(input, labels, options.stats(), targets.class_weight if options.label_smoothing else None)
     coefficients = _coefficients(options, targets, labels, vocabulary, input)
     terms = weighted(stats, coefficients, by_prob=options.use_token_scaling)
     loss = terms.sum(1) if options.reduction == "none" else terms.sum()
+    wait()  # where the host checks the labels, the device has work meanwhile
     return _with_metrics(loss.to(dtype), _Tokens(labels, stats, coefficients, targets.labels.shape), options, dtype)
 
 

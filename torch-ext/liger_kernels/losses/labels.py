@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import check_shape, copy_to_host, may_wait, positions, private
+from .._runtime import check_shape, copy_to_host, leaves_checks_to_host, may_wait, positions, private
 from .arguments import refuse_sharded
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -37,6 +37,11 @@ def _check_integers(name: str, ids: object) -> None:
         raise TypeError(f"{name} must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
 
 
+def _host_checks(device: torch.device, *, wait: bool) -> bool:
+    """`wait` says whether the caller lets the host wait where the device could check by itself."""
+    return may_wait(device) if wait else leaves_checks_to_host(device)
+
+
 def _kept(live: Tensor, n_live: int, skip_ignored: bool) -> Tensor | None:
     return positions(live, n_live) if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
 
@@ -62,7 +67,7 @@ def pending_labels(
         return PendingLabels(torch.where(live, target, -1).int(), wait=lambda: _kept(live, n_live, skip_ignored))
     known = (target >= 0) & (target < vocabulary)
     labels, bad = torch.where(live & known, target, -1).int(), live & ~known
-    if not may_wait(like.device) or not (skip_ignored or like.device.type == "cpu"):
+    if not _host_checks(like.device, wait=skip_ignored):
         private.assert_on_device(~bad.any(), "target holds a label that is neither in the vocabulary nor ignore_index")
         return PendingLabels(labels, wait=lambda: None)
     read = copy_to_host(torch.stack((live, bad)).sum(1))
@@ -101,7 +106,7 @@ def checked_ids(name: str, ids: Tensor | None, target: Tensor, vocabulary: int, 
         raise ValueError(f"{name} is on {ids.device}, but target is on {target.device}")
     rows = ids.reshape(target.numel(), ids.shape[-1]).long()
     bad = (rows < -1) | (rows >= vocabulary)
-    if not may_wait(ids.device) or not (wait or ids.device.type == "cpu"):
+    if not _host_checks(ids.device, wait=wait):
         private.assert_on_device(~bad.any(), f"{name} holds an id that is neither in the vocabulary nor -1")
     elif bad.any():
         raise ValueError(f"{name} holds {rows[bad][0].item()}, which is neither in [0, {vocabulary}) nor -1")

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import check_number
+from .._runtime import check_number, sort_ids
 from ..ops.lm_head.chunks import MAX_BYTES
 from ..ops.lm_head.details import Request, linear_details
 from ..ops.lm_head.op import linear_stats
@@ -37,9 +37,9 @@ class DetailedLogProbs(NamedTuple):
     score_log_probs: Tensor | None
 
 
-def _label_then_rivals(support: Tensor, labels: Tensor) -> Tensor:
+def _label_then_rivals(support: Tensor, labels: Tensor, vocabulary: int) -> Tensor:
     """Each token's label, then the rest of its support. A repeat becomes -1, like the padding."""
-    ids = support.sort(-1).values
+    ids = sort_ids(support, vocabulary).ids
     repeated = ids == F.pad(ids, (1, 0), value=-1)[:, :-1]
     return torch.cat((labels[:, None].long(), ids.masked_fill(repeated | (ids == labels[:, None]), -1)), 1)
 
@@ -108,7 +108,7 @@ def linear_log_probs(
         scored = checked_ids("score_ids", score_ids, target, vocabulary, wait=skip_ignored)
         support = checked_ids("support_ids", support_ids, target, vocabulary, wait=skip_ignored)
         if support_ids is not None:
-            support = _label_then_rivals(support, labels)
+            support = _label_then_rivals(support, labels, vocabulary)
         ids, widths = torch.cat((support, scored), 1), [support.shape[1], scored.shape[1]]
         request = Request(options, memory, sum_squares=return_log_sum_sq_probs)
         details = linear_details(head, ids.clamp(min=0), request)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._runtime import check_floats, may_wait, private
+from .._runtime import check_floats, leaves_checks_to_host, private
 from ..ops.embedding.op import embed
 
 __all__ = ["LigerEmbedding", "LigerEmbeddingFunction"]
@@ -22,9 +22,9 @@ def _embed(embeddings: Tensor, indices: Tensor, padding_idx: int | None = None) 
         raise TypeError(f"indices must be int64 or int32, not {getattr(indices, 'dtype', type(indices).__name__)}")
     if indices.device != embeddings.device:
         raise ValueError(f"indices is on {indices.device}, but embeddings is on {embeddings.device}")
-    if not indices.is_cuda or torch.compiler.is_compiling():  # CUDA's eager lookup has an assertion of its own
+    if indices.device.type != "cuda" or torch.compiler.is_compiling():  # CUDA's eager lookup has its own assertion
         known = ((indices >= 0) & (indices < len(embeddings))).all()
-        if not (indices.is_cpu and may_wait(indices.device)):
+        if not leaves_checks_to_host(indices.device):
             private.assert_on_device(known, "indices must be rows of the embeddings")
         elif not known:
             raise ValueError(f"indices must be in [0, {len(embeddings)})")

@@ -50,8 +50,8 @@ def _zero_table(dy: Tensor, indices: Tensor, table: Table) -> Tensor:
 def backward(dy: Tensor, indices: Tensor, table: Table) -> Tensor:
     """The rows of dy, summed for each index. An index outside the table is left out."""
     plan = _plan(layout(dy), table)
-    keys, order = indices.int().contiguous().sort(stable=True)
-    ends = torch.searchsorted(keys, keys, right=True, out_int32=True)
+    keys, order = rt.sort_ids(indices.int().contiguous(), table.n_rows)
+    ends = rt.ends_of(keys, keys, table.n_rows)
     runs = dy.new_empty((len(dy) // _RUN + 1, dy.shape[1]), dtype=torch.float32)
     plan.sum_runs(dy, order, keys, ends, runs, None)
     sums = _zero_table(dy, indices, table)

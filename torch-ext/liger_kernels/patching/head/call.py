@@ -91,12 +91,13 @@ class Call:
         if type(self.source) not in PLAIN_TENSORS and logits.is_whole():
             return self._from_logits(logits.computed(), labels, keywords)
         ran(self.model, UNFUSED, self.source)
+        with_scale |= self._without_waiting(labels, keywords, self.source.shape[-1])
         return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **with_scale))
 
-    def _without_waiting(self, labels: Tensor | None, keywords: Keywords) -> Keywords:
+    def _without_waiting(self, labels: Tensor | None, keywords: Keywords, classes: int) -> Keywords:
         """What the host knows of the labels already. To wait for them now would empty the device's queue."""
         early = self.early_labels
-        count = None if early is None else early.counted(self.classes)
+        count = None if early is None else early.counted(classes)
         if early is None or count is None:
             return {}
         shift_labels = keywords.get("shift_labels")
@@ -116,7 +117,7 @@ class Call:
         def compute(hidden: Tensor) -> Any:
             if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
                 return nn.Linear.forward(linear, hidden)
-            keywords.update(self._without_waiting(labels, keywords))
+            keywords.update(self._without_waiting(labels, keywords, linear.weight.shape[0]))
             self.is_fused = True
             ran(self.model, FUSED, hidden, linear.weight)
             head: Keywords = {"hidden_states": hidden, "lm_head_weight": linear.weight, "lm_head_bias": linear.bias}

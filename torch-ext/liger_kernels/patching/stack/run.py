@@ -60,9 +60,8 @@ class Run:
         if isinstance(sequences, str):
             return self._as_usual(Reasons(padded=sequences, no_replay=sequences))
         if sequences is not None and why_padded:
-            return self._as_usual(
-                Reasons(padded=why_padded, no_replay=why_no_replay or f"the padding stays: {why_padded}")
-            )
+            why = Reasons(padded=why_padded, no_replay=why_no_replay or f"the padding stays: {why_padded}")
+            return self._as_usual(why, make=PendingMask.made_for_padding)
 
         result = self._replayed(sequences) if why_no_replay is None else why_no_replay
         if isinstance(result, str):
@@ -133,9 +132,8 @@ class Run:
                 return self._as_usual(Reasons(padded=None, no_replay=why_no_replay))
         elif len(sequences.places) > (1 - _WORTH_SKIPPING) * sequences.shape.numel():
             if not (self._is_all_varlen(sequences) or self.request.switches.skip_padding):
-                return self._as_usual(
-                    Reasons(padded="too little of the batch is unscored padding", no_replay=why_no_replay)
-                )
+                why = Reasons(padded="too little of the batch is unscored padding", no_replay=why_no_replay)
+                return self._as_usual(why, make=PendingMask.made_for_padding)
         self._note(Reasons(padded=None, no_replay=why_no_replay))
         layout = self._one_row(sequences, for_graph=False)
         return Result(through_layers(layout.gather(self.x), layout.laid_out(self.calls).calls), layout)

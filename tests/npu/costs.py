@@ -1,0 +1,110 @@
+"""What torch_npu would make of each op on an Atlas A2 or A3. docs/ascend.md has the sources of these rules."""
+
+import re
+import sys
+import zipfile
+from collections import Counter
+from contextlib import contextmanager
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_ENVIRONMENTS = Path(__file__).parents[2] / ".envs"
+_OP_LIST = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
+_READ_VALUES = {
+    "_local_scalar_dense",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+    "unique_consecutive",
+}
+
+
+class Cost(Enum):
+    FALLBACK = "falls back to the CPU"
+    AI_CPU = "runs on the AI CPU"
+    WAIT = "waits for the device"
+    WIDENING = "makes fp32 copies"
+
+
+class CostlyOp(NamedTuple):
+    cost: Cost
+    name: str
+    caller: str  #: the innermost Python module that is neither torch's nor the stand-in's
+
+
+def _ops_in(wheel):
+    text = zipfile.ZipFile(wheel).read(_OP_LIST).decode()
+    sections = re.findall(r"^(?:supported|autograd):\n((?:[- ].*\n)*)", text, re.MULTILINE)
+    return set(re.findall(r"^(?:- |[- ] func: )([\w.]+)(?:\(|$)", "".join(sections), re.MULTILINE))
+
+
+@cache
+def native_ops():
+    """The aten ops that every release of torch_npu at hand registers, such as `sort.stable`."""
+    wheels = list(_ENVIRONMENTS.glob("torch-npu-*/*.whl"))
+    assert wheels, "`make npu-environments` downloads torch_npu's wheels"
+    return set.intersection(*map(_ops_in, wheels))
+
+
+def _waits(name, arguments):
+    if name in ("index", "index_put_", "_index_put_impl_"):  # a mask's entries have to be counted
+        return any(index is not None and index.is_npu and index.dtype == torch.bool for index in arguments["indices"])
+    if name == "repeat_interleave":
+        return arguments.get("output_size") is None
+    if name == "copy_":  # in either direction
+        return arguments["self"].device != arguments["src"].device and not arguments.get("non_blocking")
+    return name in _READ_VALUES
+
+
+def cost_of(op, arguments):
+    """None for an op that only joins the AI cores' queue. `arguments` are those that were passed, by name."""
+    name, first = op.overloadpacket.__name__, next(iter(arguments.values()), None)
+    if op.namespace == "aten" and op.name().removeprefix("aten::") not in native_ops():
+        return Cost.FALLBACK
+    if name in ("searchsorted", "bucketize") or (name in ("sort", "argsort") and not first.is_floating_point()):
+        return Cost.AI_CPU
+    if name in ("addmm", "addmm_") and arguments.get("beta", 1) and first.dtype.itemsize == 2:
+        return Cost.WIDENING if first.dim() == 2 and len(first) > 1 else None  # one row goes in as the matmul's bias
+    return Cost.WAIT if _waits(name, arguments) else None
+
+
+_recordings = []
+
+
+def note(cost, name):
+    frame = sys._getframe()
+    while frame and re.match(r"torch(\.|$)|tests\.npu\.(costs|device)", frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    for ops in _recordings:
+        ops[CostlyOp(cost, name, frame.f_globals.get("__name__", "") if frame else "autograd")] += 1
+
+
+@contextmanager
+def costly_ops():
+    """Counts them."""
+    _recordings.append(ops := Counter())
+    try:
+        yield ops
+    finally:
+        _recordings.pop()
+
+
+def added(ours, plain):
+    """What a patched model's run has beyond the plain one's. It may wait for other reasons, but not more often."""
+
+    def totals(ops):
+        return Counter((op.cost, "" if op.cost is Cost.WAIT else op.name) for op in ops.elements())
+
+    more = totals(ours) - totals(plain)
+    return {
+        op: count
+        for op, count in ours.items()
+        if (op.cost, "" if op.cost is Cost.WAIT else op.name) in more
+        or (op.caller.startswith("liger_kernels") and op.name != "Event.synchronize")
+    }

@@ -240,6 +240,14 @@ def test_the_current_device_and_stream(device):
         assert private.cuda_stream_getter()(device.index) == stream.cuda_stream
 
 
+@pytest.mark.skipif(INTERPRETED or not hasattr(torch, "npu"), reason="needs an NPU")
+def test_the_current_npu_and_stream(device):
+    """tests/ascend/test_short_cut.py compares them with triton-ascend's driver, on a stand-in."""
+    with torch.npu.stream(stream := torch.npu.Stream()):
+        assert private.npu_device_getter()() == device.index
+        assert private.npu_stream_getter()(device.index) == stream.npu_stream
+
+
 @pytest.mark.skipif(not INTERPRETED, reason="for Triton's interpreter")
 def test_the_interpreter_calls_what_is_wrapped(monkeypatch):
     interpreter, calls = importlib.import_module("triton.runtime.interpreter"), set()

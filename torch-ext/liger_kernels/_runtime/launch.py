@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from .ascend_short_cut import AscendShortCut, find_ascend_short_cut
 from .device import chip, device_guard
 from .language import INTERPRETED
 from .plan import Tiles
@@ -76,6 +77,7 @@ class Launch:
         self.arguments = tuple(arguments[name] for name in kernel.arg_names[len(kernel.arg_names) - len(arguments) :])
         self.options = _compiler_options(device, tiles)
         self._short_cut: ShortCut | None = None
+        self._ascend_short_cut: AscendShortCut | None = None
 
     def __call__(self, *tensors: Tensor | None) -> None:
         if self.copy:
@@ -105,6 +107,8 @@ class Launch:
                 else:
                     cut.launch(self.programs, 1, 1, stream, *cut.settings, *values, *self.arguments)
                 return
+        if self._ascend_short_cut is not None and self._ascend_short_cut.try_launch(tensors):
+            return
         if self.programs:
             self._through_triton(tensors)
 
@@ -120,3 +124,6 @@ class Launch:
         if self.device.type == "cuda" and not (torch.version.hip or INTERPRETED) and compiled is not None:
             if all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors):
                 self._short_cut = find_short_cut(compiled, self.device.index)
+        elif self.device.type == "npu" and not INTERPRETED and compiled is not None and self._ascend_short_cut is None:
+            index = self.device.index
+            self._ascend_short_cut = find_ascend_short_cut(compiled, index, self.programs, tensors, self.arguments)

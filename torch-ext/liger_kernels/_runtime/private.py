@@ -1,7 +1,7 @@
 """Every private name of torch and Triton that the package uses, each with the reason why no public one will do.
 
 tests/runtime/test_private.py tests each, and fails if another file uses one. How Triton calls its launcher is private
-too, though its names are not: short_cut.py has that for each release.
+too, though its names are not: short_cut.py and ascend_short_cut.py have that for each release.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -250,6 +250,16 @@ def cuda_device_getter() -> Callable[[], int]:
 def cuda_stream_getter() -> Callable[[int], int]:
     """From a device's index to the address of its current stream."""
     return torch._C._cuda_getCurrentRawStream
+
+
+def npu_device_getter() -> Callable[[], int]:
+    """triton-ascend's driver calls this and the next too, but runs its imports again each time."""
+    return import_module("torch_npu._C")._npu_getDevice
+
+
+def npu_stream_getter() -> Callable[[int], int]:
+    """It also waits for torch_npu's task queue, which a launcher that bypasses the queue would otherwise overtake."""
+    return import_module("torch_npu._C")._npu_getCurrentRawStream
 
 
 # Triton's interpreter, which has no other place to be repaired in

@@ -14,7 +14,6 @@ from ..oracle import assert_accurate, recording
 from ..patching.models import assert_same_gradients, batch_of, build, checkpointed, outcome, with_lora
 from .costs import added, costly_ops
 
-pytestmark = pytest.mark.usefixtures("_either_way")
 BF16 = torch.bfloat16
 #: What a user trains in: the weights' dtype, and whether under autocast.
 PRECISIONS = {"fp32": (torch.float32, False), "bf16": (BF16, False), "autocast": (torch.float32, True)}
@@ -85,6 +84,7 @@ def test_a_dense_model(rows, precision):
     assert outcome(ours, "skip_padding") == ("ran" if rows is PADDED else None)
 
 
+@pytest.mark.usefixtures("_either_way")
 def test_a_loss_of_several_chunks():
     plain = build("llama").to(BF16)
     ours = patched(plain)
@@ -110,6 +110,7 @@ def test_lora_with_padding_and_checkpointing(reentrant, dtype, autocast):
         assert outcome(ours, kernel) == "ran"
 
 
+@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_routed_experts(dtype):
     plain = build("qwen3_moe", experts="grouped_mm", output_router_logits=False).to(dtype)

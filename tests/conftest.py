@@ -16,6 +16,8 @@ if not ACCELERATED:
 
     fast_interpreter.install()
 
+os.environ["LIGER_KERNELS_NPU_BACKEND"] = "ours"  # on an NPU too, the tests are of our kernels
+
 KERNELS_CI = Path(__file__).parent / "kernels_ci"
 STARTUP = Path(__file__).parent / "startup"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from packaging.version import Version
 
 _ENVIRONMENTS = Path(__file__).parents[2] / ".envs"
 _OP_LIST = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
@@ -38,8 +39,15 @@ class CostlyOp(NamedTuple):
     caller: str  #: the innermost Python module that is neither torch's nor the stand-in's
 
 
-def _ops_in(wheel):
-    text = zipfile.ZipFile(wheel).read(_OP_LIST).decode()
+@cache
+def op_lists():
+    """The text in which each release of torch_npu at hand declares its ops, the oldest first."""
+    wheels = sorted(_ENVIRONMENTS.glob("torch-npu-*/*.whl"), key=lambda wheel: Version(wheel.name.split("-")[1]))
+    assert wheels, "`make npu-environments` downloads torch_npu's wheels"
+    return [zipfile.ZipFile(wheel).read(_OP_LIST).decode() for wheel in wheels]
+
+
+def _aten_ops_in(text):
     sections = re.findall(r"^(?:supported|autograd):\n((?:[- ].*\n)*)", text, re.MULTILINE)
     return set(re.findall(r"^(?:- |[- ] func: )([\w.]+)(?:\(|$)", "".join(sections), re.MULTILINE))
 
@@ -47,9 +55,7 @@ def _ops_in(wheel):
 @cache
 def native_ops():
     """The aten ops that every release of torch_npu at hand registers, such as `sort.stable`."""
-    wheels = list(_ENVIRONMENTS.glob("torch-npu-*/*.whl"))
-    assert wheels, "`make npu-environments` downloads torch_npu's wheels"
-    return set.intersection(*map(_ops_in, wheels))
+    return set.intersection(*map(_aten_ops_in, op_lists()))
 
 
 def _waits(name, arguments):
@@ -79,7 +85,7 @@ _recordings = []
 
 def note(cost, name):
     frame = sys._getframe()
-    while frame and re.match(r"torch(\.|$)|tests\.npu\.(costs|device)", frame.f_globals.get("__name__", "")):
+    while frame and re.match(r"torch(\.|$)|tests\.npu\.(costs|device|fused_ops)", frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     for ops in _recordings:
         ops[CostlyOp(cost, name, frame.f_globals.get("__name__", "") if frame else "autograd")] += 1

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import GridExecutor
 
-from . import costs
+from . import costs, fused_ops
 from .costs import Cost
 
 ARCH, VECTOR_CORES = "Ascend910B1", 48
@@ -145,10 +145,6 @@ def _nothing(*inputs, **named):
     return None
 
 
-def _absent(*inputs, **named):
-    raise NotImplementedError("the stand-in has none of torch_npu's fused ops")
-
-
 def _stand_in_for_torch_npu():
     npu = _module(
         "torch_npu.npu",
@@ -171,7 +167,7 @@ def _stand_in_for_torch_npu():
         synchronize=lambda device=None: _note(Cost.WAIT, "synchronize"),
         _is_in_bad_fork=lambda: False,
     )
-    _module("torch_npu", npu=npu, npu_fusion_attention=_absent, __version__="2.7.1")  # transformers imports that op
+    _module("torch_npu", npu=npu, __version__="2.7.1", **fused_ops.define())
     torch.Tensor.pin_memory = torch.Tensor.clone  # all memory is the host's
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", npu)
 

@@ -12,6 +12,7 @@ import liger_kernels
 
 from ..oracle import assert_accurate, recording
 from ..patching.models import assert_same_gradients, batch_of, build, checkpointed, outcome, with_lora
+from . import fused_ops
 from .costs import added, costly_ops
 
 BF16 = torch.bfloat16
@@ -25,7 +26,7 @@ class Step(NamedTuple):
     loss: torch.Tensor
     grads: dict
     costly: dict
-    launched: set
+    launched: set  #: the names of our kernels and of torch_npu's ops
 
 
 def on_npu(model):
@@ -38,12 +39,12 @@ def moved(inputs, device):
 
 def step(model, inputs, *, autocast=False):
     inputs = moved(inputs, model.device)
-    with costly_ops() as costly, recording() as launched:
+    with costly_ops() as costly, recording() as launched, fused_ops.calls() as fused:
         with torch.autocast(model.device.type, BF16, enabled=autocast):
             loss = model.train()(**inputs, use_cache=False).loss
         loss.backward()
     grads = {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.grad is not None}
-    return Step(loss.detach().cpu(), grads, costly, set(launched))
+    return Step(loss.detach().cpu(), grads, costly, {*launched, *fused})
 
 
 def joined(grads):
@@ -117,6 +118,49 @@ def test_routed_experts(dtype):
     ours = patched(plain)
     assert "embedding_kernel" in assert_as_good_as_plain(ours, plain, batch_of(*PADDED))
     assert outcome(ours, "routing") == "ran"
+
+
+NORM_FORWARD, ATTENTION = {"npu_rms_norm", "npu_add_rms_norm"}, {"npu_fusion_attention"}
+ROUTING = {"npu_grouped_matmul", "npu_moe_token_permute", "npu_moe_token_unpermute"}
+THE_REST = {"npu_rms_norm_backward", "npu_swiglu", "npu_swiglu_backward", "npu_rotary_mul"}
+
+
+def lora():
+    return with_lora(checkpointed(build("llama").to(BF16)))
+
+
+@pytest.mark.parametrize(("name", "expected"), [(None, NORM_FORWARD), ("torch_npu", NORM_FORWARD | THE_REST)])
+@pytest.mark.parametrize(
+    ("make", "autocast", "more"),
+    [
+        (lambda: build("llama").to(BF16), False, ATTENTION),
+        (lora, True, ATTENTION),
+        (
+            lambda: build("mixtral", experts="grouped_mm", output_router_logits=False).to(BF16),
+            False,
+            ATTENTION | ROUTING,
+        ),
+    ],
+    ids=["dense", "LoRA", "experts"],
+)
+def test_on_top_of_torch_npu(backend, name, expected, make, autocast, more):
+    """By default, and with every job given to it."""
+    backend(name)
+    ours = patched(plain := make())
+    launched = assert_as_good_as_plain(ours, plain, batch_of(*PADDED, "..xXXX"), autocast=autocast)
+    assert {each for each in launched if each.startswith("npu_")} == expected | more
+    assert launched & LAYERS == (set() if name else {"norm_backward_kernel", "glu_kernel"})
+    assert "token_kernel" in launched and not liger_kernels.last_step(ours).not_run
+
+
+def test_a_window_shorter_than_the_rows_costs_the_one_wait_for_the_mask(backend):
+    """There the plain model makes its mask without reading `attention_mask`. We read it to leave the padding out."""
+    backend(None)
+    plain, inputs = build("mistral", sliding_window=3).to(BF16), batch_of(*PADDED)
+    got, theirs, exact = (step(model, inputs) for model in (patched(plain), on_npu(plain), plain.float()))
+    assert_accurate(joined(got.grads), joined(theirs.grads), joined(exact.grads))
+    assert got.launched >= ATTENTION
+    assert [(op.name, count) for op, count in added(got.costly, theirs.costly).items()] == [("Event.synchronize", 1)]
 
 
 def test_generation():

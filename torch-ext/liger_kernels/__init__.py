@@ -1,6 +1,6 @@
 """Triton kernels for training and running language models, with one source for Ascend NPUs and GPUs."""
 
-from . import _format_1, layers, nn, patching, saving
+from . import _format_1, layers, nn, patching, saving, vendor
 from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
@@ -32,6 +32,7 @@ saving.register_modules("layers", layers)
 saving.register_modules("nn", nn)
 saving.register_modules("nn.chunked_loss", nn.chunked_loss)
 _format_1.install()
+vendor.install()
 
 __all__ = [
     "CrossEntropyOutput",

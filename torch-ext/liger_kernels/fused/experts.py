@@ -14,6 +14,7 @@ from .. import _runtime as rt
 from ..ops._shared.outputs import at_least_fp32
 from ..ops.embedding import passes as embedding
 from ..ops.embedding.reference import Table
+from ..vendor import experts as vendor
 
 #: A layer of every expert, on rows that are sorted by expert, given where each expert's rows end.
 GroupedLayer = Callable[[Tensor, Tensor], Tensor]
@@ -23,6 +24,7 @@ class Routing(NamedTuple):
     choices: Tensor  #: each token's experts. One of `n_experts` or more is another rank's.
     shares: Tensor  #: the router's weight for each choice
     n_experts: int
+    all_local: bool = False  #: whether the caller knows that no choice is another rank's
 
 
 class _Spread(torch.autograd.Function):
@@ -70,6 +72,9 @@ def routed(x: Tensor, routing: Routing, *, up: GroupedLayer, down: GroupedLayer)
 
     The rows of other ranks' experts come last, and nothing in them reaches a result.
     """
+    if routing.all_local and vendor.takes_tokens(x, routing.choices):
+        rows, ends, combine = vendor.permuted(x, routing.choices, routing.n_experts)
+        return combine(down(up(rows, ends), ends), routing.shares)
     experts, places = rt.sort_ids(routing.choices.flatten(), routing.n_experts)
     numbers = torch.arange(routing.n_experts, dtype=experts.dtype, device=x.device)
     ends, is_local = rt.ends_of(numbers, experts, routing.n_experts), experts < routing.n_experts

@@ -209,7 +209,7 @@ class LigerExperts(nn.Module):
 
         return routed(
             x,
-            Routing(top_k_index, top_k_weights, self.num_experts),
+            Routing(top_k_index, top_k_weights, self.num_experts, all_local=True),
             up=lambda rows, _: swiglu(project(rows, self.gate_up_proj)),
             down=lambda rows, _: project(rows, self.down_proj),
         ).view(hidden_states.shape)

@@ -16,6 +16,7 @@ from ..._recognize.probe import Function, ModuleClass
 from ..._runtime import why_reference
 from ...fused.experts import Routing, routed
 from ...ops.glu.op import glu
+from ...vendor import experts as vendor
 from ..record import enter, ran, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap
 
@@ -57,11 +58,20 @@ def _routing_obstacle(module: Experts, plain: Function, x: Tensor, choices: Tens
     return why_reference(x, shares, module.gate_up_proj, module.down_proj)
 
 
+def _has_all_experts(module: Experts) -> bool:
+    """transformers 5.17 does not say, so there any group of processes may have shared them out."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not getattr(module, "_is_expert_parallel", is_distributed)
+
+
 def _routed(module: Experts, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
-    linear = functools.partial(sys.modules[_MOE]._grouped_linear, is_transposed=module.is_transposed)
+    all_local = _has_all_experts(module)
+    by_vendor = all_local and vendor.takes_weights(module.gate_up_proj, module.down_proj)
+    grouped_linear = vendor.grouped_linear if by_vendor else sys.modules[_MOE]._grouped_linear
+    linear = functools.partial(grouped_linear, is_transposed=module.is_transposed)
     return routed(
         x,
-        Routing(choices, shares, module.num_experts),
+        Routing(choices, shares, module.num_experts, all_local),
         up=lambda rows, ends: module._apply_gate(linear(rows, module.gate_up_proj, ends)),
         down=lambda rows, ends: linear(rows, module.down_proj, ends),
     )

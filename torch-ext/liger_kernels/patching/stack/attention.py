@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import _runtime as rt
 from ..._recognize.probe import Function, module_of_code
 from ..._recognize.token_mixing import ATTENTION_FUNCTIONS
+from ...vendor import attention as vendor
 
 #: "flash" is any of transformers' flash attention functions. "masked" ones are left to go by their mask.
 Kind = Literal["sdpa", "flash", "eager", "masked"]
@@ -52,10 +54,17 @@ def is_attention_option(name: str) -> bool:
     return name in _beyond_the_kernel(sdpa_attention_forward)
 
 
+def has_varlen_kernel(kind: Kind | None, device: torch.device, dtype: torch.dtype) -> bool:
+    if kind != "sdpa":
+        return kind == "flash"
+    return rt.has_varlen_attention(device, dtype) or vendor.is_chosen(device, dtype)
+
+
 class Bounds(NamedTuple):
     """A `Sequences` on the device."""
 
     bounds: Tensor
+    ends: list[int]  #: the same without their 0, on the host
     longest: int
     is_blind: Tensor | None
 
@@ -102,6 +111,8 @@ class FlatMask:
         if any(named[name] is not None for name in _beyond_the_kernel(sdpa).intersection(named)):
             return None
         options = rt.AttentionOptions(named.get("scaling"), named.get("dropout", 0.0), self.window)
+        if vendor.is_chosen(q.device, rt.autocast_dtype(q.device) or q.dtype):
+            return vendor.varlen_attention(q, k, v, sequences.ends, options)
         return rt.varlen_attention(q, k, v, sequences.bounds.to(q.device), sequences.longest, options)
 
 

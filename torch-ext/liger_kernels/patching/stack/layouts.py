@@ -177,7 +177,8 @@ class OneRow(Layout):
             is_blind = (
                 None if sequences.is_blind is None else sequences.is_blind.to(device, non_blocking=True, copy=True)
             )
-            bounds = Bounds(sequences.bounds.to(device, non_blocking=True, copy=True), sequences.longest, is_blind)
+            on_device = sequences.bounds.to(device, non_blocking=True, copy=True)
+            bounds = Bounds(on_device, sequences.bounds.tolist()[1:], sequences.longest, is_blind)
             tensors += [bounds.bounds] if is_blind is None else [bounds.bounds, is_blind]
 
         def flat(mask: PendingMask) -> FlatMask:

@@ -11,6 +11,7 @@ from ..._recognize.token_mixing import MASK
 from ..record import ran_without_op, skipped
 from ..switches import Switches
 from . import batch
+from .attention import has_varlen_kernel
 from .batch import Sequences
 from .calls import LayerCall, PendingLayers, PendingMask, through_layers
 from .layouts import Layout, LongerRows, OneRow, fits_varlen
@@ -98,7 +99,7 @@ class Run:
 
     def _has_varlen_kernel(self) -> bool:
         dtype = rt.autocast_dtype(self.x.device) or self.x.dtype
-        return self.kind == "flash" or (self.kind == "sdpa" and rt.has_varlen_attention(self.x.device, dtype))
+        return has_varlen_kernel(self.kind, self.x.device, dtype)
 
     def _is_all_varlen(self, sequences: Sequences) -> bool:
         return self._has_varlen_kernel() and all(fits_varlen(sequences, mask.window()) for mask in self.masks)

@@ -1,8 +1,9 @@
-"""Compile a launch for Ascend 910B with no NPU and no CANN: Python, Triton IR, linalg, then HIVM.
+"""Compile a launch for Ascend with no NPU and no CANN: Python, Triton IR, linalg, then HIVM.
 
 HIVM has its buffers placed and its synchronisation inserted. The step after it, `hivmc`, comes with CANN alone.
 """
 
+import dataclasses
 import re
 import subprocess
 import tempfile
@@ -17,11 +18,14 @@ from liger_kernels._runtime.launch import despite_crashes
 
 from . import ir
 from .cache import cached
+from .chips import A2
 from .environments import ENVS
 
-TARGET = GPUTarget("npu", "Ascend910B1", 0)
+TARGET = GPUTarget("npu", A2.name, 0)
 _BACKEND = ascend.AscendBackend(TARGET)
 _LAST_PASS = {"1.0.0": "hivm-inject-sync", "1.2.0": "hivm-graph-sync-solver"}
+# What a stand-in for the 950's hivmc prints. With none there, the compiler does all its work five times.
+_HANDED_OVER = "a finished module was handed over"
 
 
 class Lowered(NamedTuple):
@@ -37,12 +41,17 @@ class Compiled(NamedTuple):
     error: str = ""
 
 
-def bind(call):
+def bind(call, chip=A2):
     """The specialised source and the options that Triton would compile for this call."""
     if call.kernel.binder is None:
         call.kernel.create_binder(_BACKEND)
         call.kernel.compile = lambda source, target, options: (source, _BACKEND.parse_options(options))
-    return call.warm_up(TARGET)
+    source, options = call.warm_up(TARGET)
+    if chip.has_registers:  # triton-ascend 3.2.0 has this path, and never chooses it. Double buffering stays on.
+        options = dataclasses.replace(
+            options, compile_on_910_95=True, enable_select_analysis=True, enable_auto_bind_sub_block=False
+        )
+    return source, options
 
 
 def _first_error(log):
@@ -72,9 +81,9 @@ def _lower(source, options):
     return Lowered(ascend._parse_linalg_metadata(linalg, metadata)[0], _drops_mask(str(module)))
 
 
-def lower(call):
+def lower(call, chip=A2):
     """triton-ascend's half of the work, which is the same for every compiler version."""
-    source, options = bind(call)
+    source, options = bind(call, chip)
     key = source.hash(), [(name, repr(value)) for (name, _), (value, _) in call.kernel.used_global_vals.items()]
     return Lowered(*cached((key, options.hash()), lambda: _lower(source, options)))
 
@@ -84,12 +93,15 @@ def _compile(linalg, version, flags):
     command = [program, "kernel.mlir", *flags, f"--bishengir-print-ir-after={_LAST_PASS[version]}", "-o", "kernel"]
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "kernel.mlir").write_text(linalg)
-        # An empty environment keeps an installed CANN out of it, so that every machine gives the same result.
-        run = subprocess.run(command, cwd=directory, env={"PATH": directory}, capture_output=True, timeout=300)
+        Path(directory, "hivmc-a5").write_text(f"#!/bin/sh\necho {_HANDED_OVER} >&2\n")
+        Path(directory, "hivmc-a5").chmod(0o755)
+        # A bare environment keeps an installed CANN out of it, so that every machine gives the same result.
+        variables = {"PATH": f"{directory}:{program.parent}"}
+        run = subprocess.run(command, cwd=directory, env=variables, capture_output=True, timeout=300)
     log = run.stderr.decode(errors="replace")
     # Without hivmc the exit status says nothing. The compiler looks for hivmc once to ask its version, and a second
     # time only with a finished module to hand over.
-    if log.count("Cannot find hivmc") < 2:
+    if log.count("Cannot find hivmc") < 2 and _HANDED_OVER not in log:
         if bits := re.findall(r"ub overflow, requires (\d+) bits", log):
             return Compiled(error=f"buffer overflow: needs {int(bits[-1]) // 8} bytes")
         return Compiled(error=f"compile error: {_first_error(log)}")
@@ -100,13 +112,13 @@ def _compile(linalg, version, flags):
     return Compiled(ir.buffer_bytes(hivm), sorted(ir.slow_accesses(linalg) | ir.slow_loops(hivm)), switched_off)
 
 
-def compile_call(call, version, held_back=0):
+def compile_call(call, version, held_back=0, chip=A2):
     """`held_back` bytes of the buffer are kept from the kernel, and not counted as its use."""
-    lowered, (_, options) = lower(call), bind(call)
+    lowered, (_, options) = lower(call, chip), bind(call, chip)
     if lowered.error:
         return Compiled(error=f"compile error: {lowered.error}")
     flags = [
-        f"--target={TARGET.arch}",
+        f"--target={chip.name}",
         f"--enable-auto-multi-buffer={options.multibuffer}",
         f"--enable-auto-bind-sub-block={options.enable_auto_bind_sub_block}",
         *(f"--enable-{stage}-compile=true" for stage in ("hfusion", "hivm", "triton-kernel")),

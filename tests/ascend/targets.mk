@@ -19,7 +19,7 @@ ascend-environments: $(VENV)
 	$(ASCEND_INSTALL) triton-ascend ascendnpu-ir-1.0.0 ascendnpu-ir-1.2.0 llvm-19
 
 ascend-compile: ascend-environments
-	$(FOR_ASCEND) $(call ascend_pytest,faults lowered short_cut sweep)
+	$(FOR_ASCEND) $(call ascend_pytest,chips faults lowered short_cut sweep)
 
 ascend-docs: ascend-environments
 	$(FOR_ASCEND) $(PYTHON) -m tests.ascend.buffer_table

@@ -18,6 +18,7 @@ import triton.language as tl  # noqa: E402
 from .capture import calls_of  # noqa: E402
 from .cases import CASES  # noqa: E402
 from .cases.case import Case  # noqa: E402
+from .chips import A5  # noqa: E402
 from .compiler import compile_call  # noqa: E402
 from .faults import faults  # noqa: E402
 from .sweep import DTYPES, boundaries, launches, planning_for  # noqa: E402
@@ -77,6 +78,11 @@ def test_fault_is_found(options, expected):
     found = faults(launch(**options))
     for start in expected:
         assert any(fault.startswith(start) for fault in found), found
+
+
+@pytest.mark.parametrize(("cols", "start"), [(32768, "1.2.0: buffer overflow"), (30000, "1.2.0: no margin")])
+def test_the_950_has_a_buffer_of_its_own(cols, start):
+    assert faults(launch(cols=cols), chip=A5)[0].startswith(start)
 
 
 def test_a_reason_excuses_a_slow_path_alone():

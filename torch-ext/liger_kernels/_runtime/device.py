@@ -55,6 +55,8 @@ def _ascend(name: str, cores: int) -> Chip:
 
 def _named(name: str) -> Chip:
     if re.fullmatch(r"Ascend\d{3}[\w-]*", name):
+        if name in ("Ascend950PR_9579", "Ascend910_9579"):  # one chip, by its name and its earlier one
+            return _ascend(name, 56)
         return _ascend(name, 40 if name.startswith(("Ascend910B3", "Ascend910B4")) else 48)
     if name not in _GPUS:
         raise ValueError(
@@ -67,8 +69,9 @@ def _named(name: str) -> Chip:
 def _require_triton(device: torch.device) -> None:
     if device.type == "npu" and not (triton and "ascend" in triton.backends.backends):
         raise ImportError(
-            "liger_kernels needs triton-ascend, in place of triton, to run on an Ascend NPU: "
-            "pip uninstall -y triton triton-ascend && pip install triton-ascend"
+            "liger_kernels needs triton-ascend to run on an Ascend NPU, in the release that is made for your CANN. "
+            "`python -m liger_kernels check` and docs/ascend.md give the command. PyPI's 3.2.0 fails on CANN 9, so "
+            "do not just pip install triton-ascend"
         )
     if triton is None:
         raise ImportError(f"liger_kernels needs Triton to run its kernels on {device.type}: pip install triton")

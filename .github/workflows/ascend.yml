@@ -1,4 +1,4 @@
-# Needs a self-hosted runner labelled `ascend`, with CANN, and with torch and torch_npu in its python3.
+# Needs a self-hosted runner labelled `ascend`, with CANN, and with torch, torch_npu and triton-ascend in its python3.
 # It has no pull_request trigger, since that would run a stranger's code on the runner.
 name: Ascend NPU
 
@@ -20,10 +20,12 @@ jobs:
       CANN_ENV: ${{ vars.CANN_ENV || '/usr/local/Ascend/ascend-toolkit/set_env.sh' }}
     steps:
       - uses: actions/checkout@v4
+      - name: See that the runner's versions fit together
+        run: source "$CANN_ENV" && python3 torch-ext/liger_kernels/_check/stack.py
       - name: Set up
         id: setup
         run: source "$CANN_ENV" && make setup
-      - name: Check every op on the card
+      - name: Check every op and a short training on the card
         run: source "$CANN_ENV" && .venv/bin/python -m liger_kernels check --device npu
       - name: Run the tests
         if: ${{ !cancelled() && steps.setup.outcome == 'success' }}

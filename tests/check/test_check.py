@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,6 @@ import pytest
 import torch
 
 import liger_kernels as lk
-from liger_kernels.__main__ import main
 from liger_kernels._check import command, measure, report, worker
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.specs import SPECS
@@ -19,17 +19,6 @@ from liger_kernels._check.specs import SPECS
 from . import broken_specs
 
 BROKEN = {op.name: op for op in broken_specs.SPECS}
-
-
-@pytest.fixture
-def run(monkeypatch, tmp_path):
-    def check(*arguments):
-        monkeypatch.setattr(sys, "argv", ["liger_kernels", "check", *arguments])
-        return main()
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", "0"))  # the command sets it
-    return check
 
 
 def test_every_public_op_has_a_spec():
@@ -62,7 +51,11 @@ def test_the_command_as_a_user_runs_it(tmp_path, device):
     assert done.returncode == 0, written
     for number, spec in enumerate(SPECS, 1):
         assert f"[{number}/{len(SPECS)}] {spec.name} ... ok" in done.stderr
+    assert "training ... ok" in done.stderr
     for text in (done.stdout, written):
+        assert "The training passed" in text and "loss at step 6" in text
+        assert re.search(r"Launches: .*token_kernel \d+", text)
+        assert ("ms for a step" in text) == ("peak MiB" in text) == (device.type != "cpu")
         assert f"{len(SPECS)} of {len(SPECS)} passed" in text
         assert f"torch {torch.__version__.split('+')[0]}" in text
         assert ("in Triton's interpreter" in text) == ("eager (us)" not in text) == (device.type == "cpu")

@@ -1,4 +1,4 @@
-"""Run every op on this machine's device against PyTorch, time it, and write a report."""
+"""Run every op on this machine's device against PyTorch, time it, train a small model, and write a report."""
 
 import argparse
 import importlib
@@ -9,16 +9,18 @@ from pathlib import Path
 import torch
 
 from .._runtime import default_device
-from . import report, worker
+from . import report, stack, training, worker
 
 SPECS_MODULE = f"{__package__}.specs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help="default: all")
+    parser.add_argument("ops", nargs="*", metavar="OP", help=f"an op, or {training.NAME}; default: all")
     parser.add_argument("--device", help="such as npu:1, cuda, or cpu for Triton's interpreter; default: the best here")
     parser.add_argument("--report", type=Path, default="liger_kernels_check.md", help="default: %(default)s")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for one op; default: %(default)s")
+    parser.add_argument(
+        "--timeout", type=float, default=600, help="seconds for one op, or for the training; default: %(default)s"
+    )
 
 
 def _device(name: str | None) -> torch.device:
@@ -33,6 +35,17 @@ def _device(name: str | None) -> torch.device:
     return torch.device("cpu") if kind == "cpu" else torch.device(kind, int(index or 0))
 
 
+def _findings(device: torch.device) -> list[stack.Finding]:
+    """A mismatch stops the check of an NPU. Beside another device it may be why torch finds no NPU, so it is shown."""
+    installed = stack.installed()
+    found = stack.findings(installed) if device.type == "npu" or installed.torch_npu else []
+    if device.type == "npu" and stack.has_mismatch(found):
+        raise ValueError(
+            "\n- ".join(["this machine's software does not fit together", report.software(), *map(str, found)])
+        )
+    return found
+
+
 def _select(names: list[str], wanted: list[str]) -> list[str]:
     matches = {word: [name for name in names if word in (name, name.partition("[")[0])] for word in wanted}
     if unknown := [word for word in wanted if not matches[word]]:
@@ -41,13 +54,14 @@ def _select(names: list[str], wanted: list[str]) -> list[str]:
 
 
 def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    """0 if every op passes, and 1 if one fails. Where the check cannot start, `parser` exits with 2."""
+    """0 if all pass, and 1 if an op or the training fails. Where the check cannot start, `parser` exits with 2."""
     try:
         if not 0 < options.timeout <= 86400:
             raise ValueError(f"--timeout must be more than 0 and at most 86400, not {options.timeout:g}")
-        names = _select([op.name for op in importlib.import_module(SPECS_MODULE).SPECS], options.ops)
+        ops = [op.name for op in importlib.import_module(SPECS_MODULE).SPECS]
+        names = _select([*ops, training.NAME], options.ops)
         device = _device(options.device)
-        setting = report.setting(device)
+        setting = report.setting(device, _findings(device))
         options.report.open("a").close()
     except (ValueError, ImportError, OSError) as error:
         parser.error(str(error))
@@ -56,10 +70,12 @@ def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
     results: list[worker.Result] = []
     running = worker.results(SPECS_MODULE, names, device, options.timeout)
+    n_ops = sum(name != training.NAME for name in names)
     for number, name in enumerate(names, 1):
-        print(f"[{number}/{len(names)}] {name} ...", end=" ", file=sys.stderr, flush=True)
+        counter = "" if name == training.NAME else f"[{number}/{n_ops}] "
+        print(f"{counter}{name} ...", end=" ", file=sys.stderr, flush=True)
         results.append(next(running))
-        print("FAILED" if results[-1].failures else "ok", file=sys.stderr, flush=True)
+        print(report.verdict(results[-1]), file=sys.stderr, flush=True)
         sections = ["# liger_kernels check", setting, report.summary(results, device), *report.details(results)]
         options.report.write_text("\n\n".join(sections) + "\n", encoding="utf-8")  # kept if the run is interrupted
     next(running, None)  # lets the child exit in good order

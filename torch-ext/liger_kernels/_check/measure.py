@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -81,19 +82,21 @@ def error_share(got: Tensor, eager: Tensor, exact: Tensor, dtype: torch.dtype) -
 
 
 @contextlib.contextmanager
-def _requiring_a_kernel() -> Iterator[None]:
-    plain, launched = Launch.__call__, []
+def requiring_a_kernel() -> Iterator[Counter[str]]:
+    """Gives the number of launches of each kernel, and raises at the end if there were none."""
+    plain, launched = Launch.__call__, Counter[str]()
 
     def call(self: Launch, *tensors: Tensor | None) -> None:
-        launched.append(self.programs)
+        if self.programs:
+            launched[self.kernel.fn.__name__] += 1
         plain(self, *tensors)
 
     Launch.__call__ = call  # type: ignore[method-assign]
     try:
-        yield
+        yield launched
     finally:
         Launch.__call__ = plain  # type: ignore[method-assign]
-    if not any(launched):
+    if not launched:
         raise RuntimeError("no Triton kernel ran")
 
 
@@ -146,7 +149,7 @@ def _measure_dtype(result: Result, op: OpSpec, dtype: str, device: torch.device)
     exact = _step(op.eager, Operands([_widened(x, DTYPES[dtype]) for x in inputs], upstream))
     operands = Operands(inputs, upstream)
     eager = _step(op.eager, operands)
-    with _requiring_a_kernel():
+    with requiring_a_kernel():
         got = _step(op.ours, operands)
     shares = [error_share(*triple, DTYPES[dtype]) for triple in zip(got, eager, exact, strict=True)]
     result.errors[dtype] = max(shares)
@@ -159,12 +162,16 @@ def _measure_dtype(result: Result, op: OpSpec, dtype: str, device: torch.device)
         time_op(result, op, operands, device)
 
 
+def describe(error: Exception) -> str:
+    log = os.fsdecode(getattr(error, "stderr", None) or "")  # a failed compiler's, which the message lacks
+    return ("".join(traceback.format_exception(error, limit=-6)) + log[-2000:]).strip()
+
+
 def measure(op: OpSpec, device: torch.device) -> Result:
     result = Result(op.name)
     for dtype in DTYPES:
         try:
             _measure_dtype(result, op, dtype, device)
         except Exception as error:
-            log = os.fsdecode(getattr(error, "stderr", None) or "")  # a failed compiler's, which the message lacks
-            result.failures.append(f"{dtype}: {traceback.format_exc(limit=-6)}{log[-2000:]}".strip())
+            result.failures.append(f"{dtype}: {describe(error)}")
     return result

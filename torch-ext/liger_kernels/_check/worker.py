@@ -1,4 +1,4 @@
-"""Ops run in a child process, since a fault on the device spoils the process that caused it."""
+"""Ops and the training run in a child process, since a fault on the device spoils the process that caused it."""
 
 import faulthandler
 import importlib
@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from . import training
 from .measure import Result, measure
 
 
@@ -20,11 +21,11 @@ def _work(specs_module: str, names: Sequence[str], device: torch.device, pipe: C
         getattr(torch, device.type).set_device(device)
     ops = {op.name: op for op in importlib.import_module(specs_module).SPECS}
     for name in names:
-        pipe.send(measure(ops[name], device))
+        pipe.send(training.compare(device) if name == training.NAME else measure(ops[name], device))
 
 
 def results(specs_module: str, names: Sequence[str], device: torch.device, timeout: float) -> Iterator[Result]:
-    """Measures the named ops of that module in order. After trouble, a new process takes the rest."""
+    """Measures the named ops of that module, or the training, in order. After trouble, a new process takes the rest."""
     context, left = multiprocessing.get_context("spawn"), list(names)
     while left:
         reader, writer = context.Pipe(duplex=False)

@@ -105,13 +105,14 @@ def check_on(machine, run, monkeypatch):
     def check(kind, distributions):
         installed, started = installed_in(machine("9.1.0", distributions)), []
 
-        def results(module, names, *_):
+        def results(module, names, *_, tune):
             started.extend(names)
             yield from map(worker.Result, names)
 
         monkeypatch.setattr(stack, "installed", lambda: installed)
         monkeypatch.setattr(command, "default_device", lambda: SimpleNamespace(type=kind))
         monkeypatch.setattr(report, "chip", lambda device: started.append("driver") or Chip(kind, "a chip", 1, 1))
+        monkeypatch.setattr(command.choices, "choices_for", lambda device: {})
         monkeypatch.setattr(worker, "results", results)
         try:
             return run("rope"), started

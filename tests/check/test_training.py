@@ -80,7 +80,7 @@ def test_with_transformers_4_it_says_so(monkeypatch, device):
 
 def test_a_training_that_dies_fails_the_check_and_keeps_the_ops(run, monkeypatch, tmp_path):
     died = measure.Result("training", failures=["the process died with exit code -9"])
-    monkeypatch.setattr(worker, "results", lambda *_: iter([measure.Result("rope"), died]))
+    monkeypatch.setattr(worker, "results", lambda *_, tune: iter([measure.Result("rope"), died]))
     assert run("rope", "training") == 1
     written = (tmp_path / "liger_kernels_check.md").read_text()
     assert all(words in written for words in ("1 of 1 passed", "The training FAILED", "## training", "exit code -9"))

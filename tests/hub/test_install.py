@@ -34,5 +34,5 @@ def test_an_install_works_outside_the_checkout(requirement, tmp_path):
     assert "py.typed" in files
     assert files == read_files(SOURCE / "liger_kernels")
     (installed,) = distributions(path=[str(site)])
-    assert [line for line in installed.requires if "extra ==" not in line] == ["torch>=2.7"]
+    assert [line for line in installed.requires if "extra ==" not in line] == ["torch"]
     assert f"{installed.version} {site}" in python(PROGRAMS / "run_ops.py", path=[site], cwd=tmp_path)

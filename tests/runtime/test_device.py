@@ -139,6 +139,18 @@ def test_torch_npu_is_never_imported(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_old_torch_is_named():
+    run_python("""
+        import pytest, torch
+        torch.__version__ = torch.torch_version.TorchVersion("2.6.0+cpu")
+        with pytest.raises(ImportError, match="needs torch 2.7 or later, not 2.6.0"):
+            import liger_kernels
+        torch.__version__ = torch.torch_version.TorchVersion("2.7.0a0+git1234")
+        import liger_kernels
+    """)
+
+
+@pytest.mark.slow
 def test_the_formulas_serve_without_any_triton():
     run_python("""
         import sys

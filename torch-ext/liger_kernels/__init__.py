@@ -1,6 +1,6 @@
 """Triton kernels for training and running language models, with one source for Ascend NPUs and GPUs."""
 
-from . import _format_1, layers, nn, patching, saving, vendor
+from . import _compatibility, _format_1, layers, nn, patching, saving, vendor  # noqa: F401
 from ._register import register_layers
 from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss

@@ -8,15 +8,17 @@ from pathlib import Path
 
 import torch
 
-from .._runtime import default_device
-from . import report, stack, training, worker
+from .._runtime import chip, default_device
+from ..vendor import choices
+from . import backends, report, stack, training, worker
 
 SPECS_MODULE = f"{__package__}.specs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ops", nargs="*", metavar="OP", help=f"an op, or {training.NAME}; default: all")
+    parser.add_argument("ops", nargs="*", metavar="OP", help=f"an op, backends or {training.NAME}; default: all")
     parser.add_argument("--device", help="such as npu:1, cuda, or cpu for Triton's interpreter; default: the best here")
+    parser.add_argument("--tune", action="store_true", help="on an NPU, store which backend is faster at each job")
     parser.add_argument("--report", type=Path, default="liger_kernels_check.md", help="default: %(default)s")
     parser.add_argument(
         "--timeout", type=float, default=600, help="seconds for one op, or for the training; default: %(default)s"
@@ -53,15 +55,35 @@ def _select(names: list[str], wanted: list[str]) -> list[str]:
     return [name for name in names if not wanted or any(name in found for found in matches.values())]
 
 
+def _names(device: torch.device, options: argparse.Namespace) -> list[str]:
+    """All that is to run. The backends come before the training, which so gets their new choice."""
+    ops = [op.name for op in importlib.import_module(SPECS_MODULE).SPECS]
+    jobs = list(backends.NAMES) if device.type == "npu" else []
+    names = _select([*ops, *jobs, training.NAME], options.ops)
+    if options.tune and not jobs:
+        raise ValueError(f"--tune chooses between our kernels and torch_npu's ops, so it needs an NPU, not {device}")
+    if options.tune and backends.NAMES.keys().isdisjoint(names):
+        raise ValueError("--tune times the rows named backends, so name those too, or no op at all")
+    return names
+
+
+def _try_tuning_file(device: torch.device, *, tune: bool) -> None:
+    """A file that cannot be read or written is to show now, and not in every row."""
+    if device.type == "npu":
+        choices.choices_for(device)
+    if tune:
+        choices.store(chip(device).name, {})
+
+
 def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     """0 if all pass, and 1 if an op or the training fails. Where the check cannot start, `parser` exits with 2."""
     try:
         if not 0 < options.timeout <= 86400:
             raise ValueError(f"--timeout must be more than 0 and at most 86400, not {options.timeout:g}")
-        ops = [op.name for op in importlib.import_module(SPECS_MODULE).SPECS]
-        names = _select([*ops, training.NAME], options.ops)
         device = _device(options.device)
+        names = _names(device, options)
         setting = report.setting(device, _findings(device))
+        _try_tuning_file(device, tune=options.tune)
         options.report.open("a").close()
     except (ValueError, ImportError, OSError) as error:
         parser.error(str(error))
@@ -69,7 +91,7 @@ def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     print(setting, end="\n\n", flush=True)
 
     results: list[worker.Result] = []
-    running = worker.results(SPECS_MODULE, names, device, options.timeout)
+    running = worker.results(SPECS_MODULE, names, device, options.timeout, tune=options.tune)
     n_ops = sum(name != training.NAME for name in names)
     for number, name in enumerate(names, 1):
         counter = "" if name == training.NAME else f"[{number}/{n_ops}] "

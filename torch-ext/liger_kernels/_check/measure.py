@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Launch
+from ..vendor.choices import OURS, forced
 from .inputs import MODEL, ODD, SMALL, Inputs
 from .op_spec import OpFunction, OpSpec
 
@@ -100,7 +101,7 @@ def requiring_a_kernel() -> Iterator[Counter[str]]:
         raise RuntimeError("no Triton kernel ran")
 
 
-def _microseconds(work: Callable[[], object], device: torch.device) -> float:
+def microseconds(work: Callable[[], object], device: torch.device) -> float:
     """Wall time for one call, the host's share included: the median of five batches of about 10 ms."""
     synchronize = getattr(torch, device.type).synchronize
 
@@ -119,8 +120,8 @@ def _microseconds(work: Callable[[], object], device: torch.device) -> float:
 
 def _time(result: Result, who: str, function: OpFunction, operands: Operands, device: torch.device) -> None:
     with torch.no_grad():
-        result.times[who] = [_microseconds(partial(_forward, function, operands.inputs), device)]
-    result.times[who].append(_microseconds(partial(_step, function, operands), device))
+        result.times[who] = [microseconds(partial(_forward, function, operands.inputs), device)]
+    result.times[who].append(microseconds(partial(_step, function, operands), device))
 
 
 def time_op(result: Result, op: OpSpec, operands: Operands, device: torch.device) -> None:
@@ -171,7 +172,8 @@ def measure(op: OpSpec, device: torch.device) -> Result:
     result = Result(op.name)
     for dtype in DTYPES:
         try:
-            _measure_dtype(result, op, dtype, device)
+            with forced(OURS):
+                _measure_dtype(result, op, dtype, device)
         except Exception as error:
             result.failures.append(f"{dtype}: {describe(error)}")
     return result

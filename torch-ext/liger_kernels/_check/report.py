@@ -8,12 +8,19 @@ import torch
 
 from .. import __version__
 from .._runtime import chip
-from . import training
+from ..vendor.choices import BACKENDS, tuning_file
+from . import backends, training
 from .measure import DTYPES, TIMED, Result, sizes
 from .stack import Finding, cann_version, version_of
 
 _PACKAGES = ("torch", "torch_npu", "triton", "triton-ascend", "transformers")
-_VARIABLES = ("LIGER_KERNELS_TARGET", "LIGER_KERNELS_UB_BYTES", "TRITON_INTERPRET", "ASCEND_HOME_PATH")
+_VARIABLES = (
+    "LIGER_KERNELS_TARGET",
+    "LIGER_KERNELS_UB_BYTES",
+    "LIGER_KERNELS_NPU_BACKEND",
+    "TRITON_INTERPRET",
+    "ASCEND_HOME_PATH",
+)
 
 
 def software() -> str:
@@ -70,6 +77,15 @@ def _ops_summary(results: Sequence[Result], device: torch.device) -> str:
     return f"{_table(rows)}\n\n{legend}\n\n{passed} of {len(results)} passed {_where(device)}."
 
 
+def _backends_summary(results: Sequence[Result]) -> str:
+    rows = [["Job", "Result", *(f"{backend} (us)" for backend in BACKENDS), "Best", "In use"]]
+    for result in results:
+        times = [f"{result.times[backend][0]:.0f}" if backend in result.times else "-" for backend in BACKENDS]
+        chosen = (result.best, result.in_use) if isinstance(result, backends.BackendsResult) else (None, None)
+        rows.append([backends.NAMES[result.name], verdict(result), *times, *(name or "-" for name in chosen)])
+    return f"{_table(rows)}\n\nTimes are in {TIMED}. With --tune, the best is stored in {tuning_file()}."
+
+
 def _runs_table(runs: Mapping[str, training.Run]) -> str:
     costs = [run.cost for run in runs.values() if run.cost]
     rows = [["Training", *runs]]
@@ -100,8 +116,10 @@ def _training_summary(result: Result, device: torch.device) -> str:
 
 
 def summary(results: Sequence[Result], device: torch.device) -> str:
-    ops = [result for result in results if result.name != training.NAME]
+    jobs = [result for result in results if result.name in backends.NAMES]
+    ops = [result for result in results if result.name != training.NAME and result.name not in backends.NAMES]
     sections = [_ops_summary(ops, device)] if ops else []
+    sections += [_backends_summary(jobs)] if jobs else []
     sections += [_training_summary(result, device) for result in results if result.name == training.NAME]
     return "\n\n".join(sections)
 

@@ -9,11 +9,11 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from . import training
+from . import backends, training
 from .measure import Result, measure
 
 
-def _work(specs_module: str, names: Sequence[str], device: torch.device, pipe: Connection) -> None:
+def _work(specs_module: str, names: Sequence[str], device: torch.device, pipe: Connection, tune: bool) -> None:
     faulthandler.enable()
     # NumPy remarks on every inf in a lane that the kernel goes on to discard.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
@@ -21,15 +21,20 @@ def _work(specs_module: str, names: Sequence[str], device: torch.device, pipe: C
         getattr(torch, device.type).set_device(device)
     ops = {op.name: op for op in importlib.import_module(specs_module).SPECS}
     for name in names:
-        pipe.send(training.compare(device) if name == training.NAME else measure(ops[name], device))
+        if name in backends.NAMES:
+            pipe.send(backends.compare(name, device, tune=tune))
+        else:
+            pipe.send(training.compare(device) if name == training.NAME else measure(ops[name], device))
 
 
-def results(specs_module: str, names: Sequence[str], device: torch.device, timeout: float) -> Iterator[Result]:
-    """Measures the named ops of that module, or the training, in order. After trouble, a new process takes the rest."""
+def results(
+    specs_module: str, names: Sequence[str], device: torch.device, timeout: float, *, tune: bool = False
+) -> Iterator[Result]:
+    """Measures the named ops of that module, jobs and training in order. After trouble a new process takes the rest."""
     context, left = multiprocessing.get_context("spawn"), list(names)
     while left:
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(specs_module, tuple(left), device, writer))
+        child = context.Process(target=_work, args=(specs_module, tuple(left), device, writer, tune))
         child.start()
         writer.close()
         try:

@@ -1,4 +1,4 @@
-"""Device facts, the tile planner, the launcher and the contract of an op: the only place that names a backend.
+"""Device facts, the tile planner, the launcher and the contract of an op: beside `vendor`, all that names a backend.
 
 It imports nothing else of the package.
 """

@@ -1,0 +1,135 @@
+"""For each job that torch_npu can do too, a call as a training step makes it. It goes to the chosen backend."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _runtime as rt
+from ..fused.experts import Routing, routed
+from ..ops.glu.op import swiglu
+from ..ops.norm import passes as norm
+from ..ops.norm.reference import NormOptions
+from ..ops.rope.op import rope
+from ..vendor import attention, experts
+from ..vendor.choices import Job
+from .inputs import Inputs
+
+#: It gives the results, and the gradients if the job has a backward.
+Work = Callable[[], Sequence[Tensor | None]]
+_NORM = NormOptions(eps=1e-6)
+_EXPERTS, _CHOICES = 32, 4
+
+
+def _with_backward(forward: Callable[..., Tensor | Sequence[Tensor]], *inputs: Tensor) -> Work:
+    """Each output serves as its own upstream gradient."""
+
+    def work() -> list[Tensor]:
+        result = forward(*inputs)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        upstream = [output.detach() for output in outputs]
+        return [*upstream, *torch.autograd.grad(outputs, inputs, upstream)]
+
+    return work
+
+
+def _rms_norm_forward(new: Inputs) -> Work:
+    x, residual, weight = new.rows(new.hidden).detach(), new.rows(new.hidden).detach(), new(new.hidden).detach()
+    return lambda: (
+        *norm.forward(x, weight, _NORM),
+        *norm.forward(x, weight, _NORM, residual=residual, keep_stats=True),
+    )
+
+
+def _rms_norm_backward(new: Inputs) -> Work:
+    """As in a fused layer, which also adds the residual's gradient and wants the output again."""
+    x, dy, summed_grad = (new.rows(new.hidden).detach() for _ in range(3))
+    stats = torch.rsqrt(x.float().square().mean(-1) + _NORM.eps).unsqueeze(0)
+    saved, wanted = (
+        norm.NormSaved(x, new(new.hidden).detach(), stats),
+        norm.NormWanted(weight_grad=True, recomputed=True),
+    )
+    return lambda: norm.backward(saved, dy, _NORM, wanted, summed_grad=summed_grad)
+
+
+def _swiglu(new: Inputs) -> Work:
+    return _with_backward(swiglu, new.rows(new.intermediate), new.rows(new.intermediate))
+
+
+def _packed_swiglu(new: Inputs) -> Work:
+    return _with_backward(swiglu, new.rows(2 * new.intermediate))
+
+
+def _rope(new: Inputs) -> Work:
+    angles = new.angles(1, new.tokens).repeat(1, 1, 2)
+    cos, sin = new.constant(angles.cos()), new.constant(angles.sin())
+    return _with_backward(lambda q, k: rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin), *new.q_and_k())
+
+
+def _choices(new: Inputs) -> Tensor:
+    """On the CPU. No token chooses the first expert."""
+    return 1 + torch.rand(new.batch * new.tokens, _EXPERTS - 1).topk(_CHOICES).indices
+
+
+def _grouped_matmul(new: Inputs) -> Work:
+    choices = _choices(new)
+    ends = choices.flatten().bincount(minlength=_EXPERTS).cumsum(0).int().to(new.device)
+
+    def product(rows: Tensor, weight: Tensor) -> Tensor:
+        if experts.takes_weights(weight):
+            return experts.grouped_linear(rows, weight, ends, is_transposed=False)
+        # An NPU has no grouped matmul of torch's, so transformers makes one matmul for each expert.
+        groups = rows.tensor_split(ends[:-1].tolist())
+        return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
+
+    weight = new(_EXPERTS, new.intermediate // 8, new.hidden, scale=new.hidden**-0.5)
+    return _with_backward(product, new(choices.numel(), new.hidden), weight)
+
+
+def _token_permutation(new: Inputs) -> Work:
+    choices = _choices(new).to(new.device)
+
+    def there_and_back(x: Tensor, shares: Tensor) -> Tensor:
+        routing = Routing(choices, shares, _EXPERTS, all_local=True)
+        return routed(x, routing, up=lambda rows, ends: rows, down=lambda rows, ends: rows)
+
+    return _with_backward(there_and_back, new(len(choices), new.hidden), new(*choices.shape))
+
+
+def _varlen_attention(new: Inputs) -> Work:
+    """Four rows, of which three eighths are padding."""
+    lengths = [rt.ceil_div(new.tokens * quarters, 4) for quarters in (4, 3, 2, 1)]
+    ends, padded_shape = list(accumulate(lengths)), (len(lengths), new.tokens)
+    places = torch.cat([row * new.tokens + torch.arange(length) for row, length in enumerate(lengths)]).to(new.device)
+    group = new.heads // new.kv_heads
+
+    def padded(tokens: Tensor) -> Tensor:
+        rows = tokens.new_zeros(len(lengths) * new.tokens, *tokens.shape[1:]).index_copy(0, places, tokens)
+        return rows.unflatten(0, padded_shape).transpose(1, 2)
+
+    def attend(*qkv: Tensor) -> Tensor:
+        if attention.is_chosen(places.device, new.dtype):
+            q, k, v = (tokens.transpose(0, 1).unsqueeze(0) for tokens in qkv)
+            output = attention.varlen_attention(q, k, v, ends, rt.AttentionOptions())
+            assert output is not None
+            return output.squeeze(0)
+        q, k, v = map(padded, qkv)
+        k, v = (heads.repeat_interleave(group, 1) for heads in (k, v))  # as transformers does on an NPU
+        output = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, places)
+
+    return _with_backward(attend, *(new(ends[-1], n * new.kv_heads, new.head_size) for n in (group, 1, 1)))
+
+
+WORK: dict[Job, Callable[[Inputs], Work]] = {
+    "rms_norm_forward": _rms_norm_forward,
+    "rms_norm_backward": _rms_norm_backward,
+    "swiglu": _swiglu,
+    "packed_swiglu": _packed_swiglu,
+    "rope": _rope,
+    "grouped_matmul": _grouped_matmul,
+    "token_permutation": _token_permutation,
+    "varlen_attention": _varlen_attention,
+}

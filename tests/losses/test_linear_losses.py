@@ -108,9 +108,9 @@ def test_a_frozen_head_takes_no_more_tokens_at_once_than_it_gains_from(device, m
     assert work.largest == tokens * 128 * 4
 
 
-def test_the_last_row_of_logits_is_as_long_as_the_others(device):
+def test_the_last_row_of_logits_is_as_long_as_the_others():
     """cuBLAS takes an aligned stride as leave to read whole words, which compute-sanitizer finds past the end."""
-    x, weight, _ = head(device, BF16, vocabulary=63)
+    x, weight, _ = head("cpu", BF16, vocabulary=63)
     logits = Chunks(Linear(x, weight, None), length=len(x)).buffer
     assert logits.shape == (len(x), 63) and logits.stride() == (64, 1)
     assert logits.untyped_storage().nbytes() == len(x) * 64 * BF16.itemsize

@@ -24,6 +24,8 @@ _READ_VALUES = {
     "_unique2",
     "unique_consecutive",
 }
+_16_BITS = torch.bfloat16, torch.float16
+LARGE = 2**25  # elements, in a tensor whose copy counts
 
 
 class Cost(Enum):
@@ -63,8 +65,9 @@ def _waits(name, arguments):
         return any(index is not None and index.is_npu and index.dtype == torch.bool for index in arguments["indices"])
     if name == "repeat_interleave":
         return arguments.get("output_size") is None
-    if name == "copy_":  # in either direction
-        return arguments["self"].device != arguments["src"].device and not arguments.get("non_blocking")
+    if name == "copy_" and arguments["self"].device != arguments["src"].device:
+        source = arguments["src"]
+        return not (arguments.get("non_blocking") and (source.is_npu or hasattr(source.untyped_storage(), "pinned")))
     return name in _READ_VALUES
 
 
@@ -77,6 +80,8 @@ def cost_of(op, arguments):
         return Cost.AI_CPU
     if name in ("addmm", "addmm_") and arguments.get("beta", 1) and first.dtype.itemsize == 2:
         return Cost.WIDENING if first.dim() == 2 and len(first) > 1 else None  # one row goes in as the matmul's bias
+    if name == "sum" and arguments.get("dtype") == torch.float32 and first.dtype in _16_BITS:
+        return Cost.WIDENING if first.numel() > LARGE else None
     return Cost.WAIT if _waits(name, arguments) else None
 
 

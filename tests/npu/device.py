@@ -106,6 +106,12 @@ def _to_copy(tensor, *, non_blocking=False, **options):
     return torch.empty_like(tensor, **options).copy_(tensor, non_blocking)
 
 
+def _pinned(tensor):
+    copy = tensor.clone()
+    copy.untyped_storage().pinned = True
+    return copy
+
+
 def _narrowed(op, *inputs, **named):
     def cast(tensor):
         is_narrowed = tensor.is_npu and tensor.is_floating_point() and tensor.dtype != torch.float64
@@ -168,7 +174,7 @@ def _stand_in_for_torch_npu():
         _is_in_bad_fork=lambda: False,
     )
     _module("torch_npu", npu=npu, __version__="2.7.1", **fused_ops.define())
-    torch.Tensor.pin_memory = torch.Tensor.clone  # all memory is the host's
+    torch.Tensor.pin_memory = _pinned
     torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", npu)
 
 

@@ -140,7 +140,7 @@ def npu_fusion_attention(
     sees = (sequence[:, None] == sequence) & (distance <= behind) & (distance >= -ahead)
     q, k, v = (x.float().transpose(0, 1).repeat_interleave(heads // x.shape[1], 0) for x in (query, key, value))
     with torch.autocast("npu", enabled=False):
-        scores = (scale * q @ k.mT).masked_fill(~sees.to(query.device, non_blocking=True), -torch.inf)
+        scores = (scale * q @ k.mT).masked_fill(~sees.pin_memory().to(query.device, non_blocking=True), -torch.inf)
         output = F.dropout(scores.softmax(-1), 1 - keep_prob) @ v
     unused = query.new_empty(0)
     return output.transpose(0, 1).to(query.dtype).contiguous(), unused, unused, unused, 0, 0, 0

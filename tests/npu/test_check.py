@@ -2,13 +2,14 @@
 
 import argparse
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from liger_kernels._check import backends, command, inputs, measure, stack, training, worker
-from liger_kernels.vendor import choices, glu
+from liger_kernels.vendor import choices
 
 from . import fused_ops
 
@@ -91,13 +92,29 @@ def missing(both, dim):
 
 @pytest.mark.parametrize(("op", "reason"), [(wrong, "differs by"), (missing, "libopapi")])
 def test_a_faulty_op_fails_while_it_is_in_use_and_is_never_chosen(check, monkeypatch, tmp_path, op, reason):
-    monkeypatch.setattr(glu.torch.ops.npu, "npu_swiglu", op)
+    monkeypatch.setattr(torch.ops.npu, "npu_swiglu", op)
     choices.store("Ascend910B1", {"swiglu": "torch_npu"})
     status, output = check("backends[swiglu]", "backends[rope]", faster="torch_npu")
     assert status == 1 and row(output, "swiglu")[0] == "FAILED" and row(output, "rope")[0] == "ok"
     status, output = check("--tune", "backends[swiglu]", faster="torch_npu")
     assert status == 0 and choices.stored() == {"Ascend910B1": {"swiglu": "ours"}}
     assert reason in (tmp_path / "report.md").read_text()
+
+
+def test_tuning_leaves_an_op_that_ends_the_process(check, monkeypatch):
+    monkeypatch.setattr(torch.ops.npu, "npu_rms_norm", lambda *_: sys.exit(-11))
+    assert check("--tune", "backends[rms_norm_forward]")[0] == -11
+    assert choices.stored() == {"Ascend910B1": {"rms_norm_forward": "ours"}}
+
+
+def test_a_window_that_is_off_by_one_is_found(check, monkeypatch):
+    def attend(*inputs, pre_tockens=0, **named):
+        return plain(*inputs, pre_tockens=pre_tockens + 1, **named)
+
+    plain = torch.ops.npu.npu_fusion_attention
+    monkeypatch.setattr(torch.ops.npu, "npu_fusion_attention", attend)
+    status, output = check("backends[varlen_attention]")
+    assert status == 1 and row(output, "varlen_attention")[0] == "FAILED"
 
 
 def test_a_kernel_of_ours_that_fails_is_a_failure_and_gives_way(check, monkeypatch):

@@ -10,6 +10,7 @@ from liger_kernels import _runtime as rt
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.specs import SPECS
 from liger_kernels.nn import LigerEmbedding
+from liger_kernels.ops.lm_head.chunks import Chunks, Linear
 
 from ..oracle import as_tuple, assert_accurate
 from .costs import Cost, CostlyOp, added, costly_ops
@@ -37,6 +38,8 @@ def matrix():
         (lambda ids: ids[0].item(), Cost.WAIT),
         (lambda ids: ids.cpu(), Cost.WAIT),
         (lambda ids: rt.copy_to_host(ids)(), Cost.WAIT),
+        (lambda ids: torch.ones(2).to(ids.device, non_blocking=True), Cost.WAIT),
+        (lambda ids: rt.copy_to_device(torch.ones(2), ids.device), None),
         (lambda ids: matrix().addmm_(matrix(), matrix()), Cost.WIDENING),
         (lambda ids: ids.float().sort(), None),
         (lambda ids: torch.addmm(matrix()[0], matrix(), matrix()), None),
@@ -98,7 +101,7 @@ def test_positions(flags):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_a_product_is_added_a_slab_at_a_time(monkeypatch, dtype):
-    monkeypatch.setattr("liger_kernels._runtime.matmul._SLAB_ELEMENTS", 5 * 8)
+    monkeypatch.setattr("liger_kernels._runtime.matmul._NPU_SLAB_ELEMENTS", 5 * 8)
     total, a, b = (torch.randn(shape).to(dtype) for shape in ((11, 8), (11, 6), (6, 8)))
     got, rows, plain = total.to("npu"), [], torch.Tensor.addmm_
     monkeypatch.setattr(torch.Tensor, "addmm_", lambda slab, *ab, **k: rows.append(len(slab)) or plain(slab, *ab, **k))
@@ -107,6 +110,33 @@ def test_a_product_is_added_a_slab_at_a_time(monkeypatch, dtype):
         rt.add_product(got, *operands, scale=0.3)
     assert not costly and rows == [4, 4, 3]
     assert_accurate(got.cpu(), total + 0.3 * (a @ b), total.double() + 0.3 * a.double() @ b.double())
+
+
+def test_a_slab_of_a_transposed_operand_is_bounded_too(monkeypatch):
+    monkeypatch.setattr("liger_kernels._runtime.matmul._NPU_SLAB_ELEMENTS", 32)
+    total, a, b = (torch.randn(shape).to("npu", BF16) for shape in ((5, 2), (16, 5), (16, 2)))
+    parts, plain = [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda part, *rest, **k: parts.append(part.numel()) or plain(part, *rest, **k))
+    rt.add_product(total, a.T, b)
+    assert parts == [32, 32, 16]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_wide_sum_casts_a_slab_at_a_time(monkeypatch, axis):
+    monkeypatch.setattr("liger_kernels._runtime.matmul._NPU_SLAB_ELEMENTS", 24)
+    monkeypatch.setattr("tests.npu.costs.LARGE", 24)
+    x = torch.randn(7, 9).to("npu", BF16)
+    with costly_ops() as theirs:
+        want = x.sum(axis, dtype=torch.float32)
+    with costly_ops() as ours:
+        got = rt.wide_sum(x, axis, torch.float32)
+    assert theirs and not ours
+    torch.testing.assert_close(got.cpu(), want.cpu())
+
+
+def test_the_logits_have_no_gaps_between_their_rows():
+    x, weight = torch.randn(3, 8).to("npu"), torch.randn(63, 8).to("npu")
+    assert Chunks(Linear(x, weight, None), length=3).buffer.is_contiguous()
 
 
 @pytest.mark.usefixtures("_either_way")

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._runtime import chip
 from ..vendor import choices
 from ..vendor.choices import BACKENDS, JOBS, OURS, Backend, Job
-from .job_work import WORK
+from .job_work import OTHER_FORMS, WORK
 from .measure import DTYPES, TIMED, Result, describe, microseconds, sizes
 
 #: The jobs, by their names in the check.
@@ -45,12 +45,14 @@ def compare(name: str, device: torch.device, *, tune: bool) -> BackendsResult:
         try:
             torch.manual_seed(0)
             with choices.forced(backend):
-                work = WORK[job](sizes(device, TIMED))
-                outputs = work()
-                result.times[backend] = [microseconds(work, device)]
+                timed, *others = (make(sizes(device, TIMED)) for make in (WORK[job], *OTHER_FORMS.get(job, ())))
+                outputs = [output for work in (timed, *others) for output in work()]
+                result.times[backend] = [microseconds(timed, device)]
             results[backend] = outputs
         except Exception as error:
             faults[backend] = describe(error)
+        if tune and backend == OURS and not faults:  # which stays if torch_npu's op kills this process, or hangs
+            choices.store(chip(device).name, {job: OURS})
     if not faults and (difference := _difference(results[OURS], results[choices.VENDOR])):
         faults[choices.VENDOR] = difference  # the other rows hold ours to PyTorch
     sound = [backend for backend in BACKENDS if backend not in faults]

@@ -1,6 +1,7 @@
 """For each job that torch_npu can do too, a call as a training step makes it. It goes to the chosen backend."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -73,18 +74,20 @@ def _choices(new: Inputs) -> Tensor:
     return 1 + torch.rand(new.batch * new.tokens, _EXPERTS - 1).topk(_CHOICES).indices
 
 
-def _grouped_matmul(new: Inputs) -> Work:
+def _grouped_matmul(new: Inputs, *, is_transposed: bool = False) -> Work:
     choices = _choices(new)
     ends = choices.flatten().bincount(minlength=_EXPERTS).cumsum(0).int().to(new.device)
 
     def product(rows: Tensor, weight: Tensor) -> Tensor:
         if experts.takes_weights(weight):
-            return experts.grouped_linear(rows, weight, ends, is_transposed=False)
+            return experts.grouped_linear(rows, weight, ends, is_transposed=is_transposed)
         # An NPU has no grouped matmul of torch's, so transformers makes one matmul for each expert.
         groups = rows.tensor_split(ends[:-1].tolist())
-        return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
+        matrices = (weight if is_transposed else weight.mT).unbind()
+        return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
 
-    weight = new(_EXPERTS, new.intermediate // 8, new.hidden, scale=new.hidden**-0.5)
+    sides = new.hidden, new.intermediate // 8
+    weight = new(_EXPERTS, *(sides if is_transposed else reversed(sides)), scale=new.hidden**-0.5)
     return _with_backward(product, new(choices.numel(), new.hidden), weight)
 
 
@@ -98,12 +101,14 @@ def _token_permutation(new: Inputs) -> Work:
     return _with_backward(there_and_back, new(len(choices), new.hidden), new(*choices.shape))
 
 
-def _varlen_attention(new: Inputs) -> Work:
+def _varlen_attention(new: Inputs, *, window: int | None = None) -> Work:
     """Four rows, of which three eighths are padding."""
     lengths = [rt.ceil_div(new.tokens * quarters, 4) for quarters in (4, 3, 2, 1)]
     ends, padded_shape = list(accumulate(lengths)), (len(lengths), new.tokens)
     places = torch.cat([row * new.tokens + torch.arange(length) for row, length in enumerate(lengths)]).to(new.device)
-    group = new.heads // new.kv_heads
+    group, mask = new.heads // new.kv_heads, None
+    if window is not None:
+        mask = torch.ones(new.tokens, new.tokens, dtype=torch.bool).tril().triu(1 - window).to(new.device)
 
     def padded(tokens: Tensor) -> Tensor:
         rows = tokens.new_zeros(len(lengths) * new.tokens, *tokens.shape[1:]).index_copy(0, places, tokens)
@@ -112,12 +117,12 @@ def _varlen_attention(new: Inputs) -> Work:
     def attend(*qkv: Tensor) -> Tensor:
         if attention.is_chosen(places.device, new.dtype):
             q, k, v = (tokens.transpose(0, 1).unsqueeze(0) for tokens in qkv)
-            output = attention.varlen_attention(q, k, v, ends, rt.AttentionOptions())
+            output = attention.varlen_attention(q, k, v, ends, rt.AttentionOptions(window=window))
             assert output is not None
             return output.squeeze(0)
         q, k, v = map(padded, qkv)
         k, v = (heads.repeat_interleave(group, 1) for heads in (k, v))  # as transformers does on an NPU
-        output = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, places)
 
     return _with_backward(attend, *(new(ends[-1], n * new.kv_heads, new.head_size) for n in (group, 1, 1)))
@@ -132,4 +137,9 @@ WORK: dict[Job, Callable[[Inputs], Work]] = {
     "grouped_matmul": _grouped_matmul,
     "token_permutation": _token_permutation,
     "varlen_attention": _varlen_attention,
+}
+#: Other forms of a job, in which the backends must agree too. These are not timed.
+OTHER_FORMS: dict[Job, tuple[Callable[[Inputs], Work], ...]] = {
+    "grouped_matmul": (partial(_grouped_matmul, is_transposed=True),),
+    "varlen_attention": (partial(_varlen_attention, window=2),),  # so short that one token more or fewer shows
 }

@@ -83,7 +83,8 @@ def _backends_summary(results: Sequence[Result]) -> str:
         times = [f"{result.times[backend][0]:.0f}" if backend in result.times else "-" for backend in BACKENDS]
         chosen = (result.best, result.in_use) if isinstance(result, backends.BackendsResult) else (None, None)
         rows.append([backends.NAMES[result.name], verdict(result), *times, *(name or "-" for name in chosen)])
-    return f"{_table(rows)}\n\nTimes are in {TIMED}. With --tune, the best is stored in {tuning_file()}."
+    legend = f"Times are in {TIMED}. With --tune, the best is stored in {tuning_file()}."
+    return f"{_table(rows)}\n\n{legend} LIGER_KERNELS_NPU_BACKEND=ours keeps all of torch_npu's ops out."
 
 
 def _runs_table(runs: Mapping[str, training.Run]) -> str:

@@ -85,10 +85,13 @@ def _model(recipe: Recipe) -> nn.Module:
 
 
 def train(model: nn.Module, recipe: Recipe, device: torch.device) -> Run:
-    """Every step takes the same random tokens, so that the loss falls as the model learns them by heart."""
+    """Every step takes the same random tokens, so that the loss falls as the model learns them. One row is padded."""
     sizes, backend, is_timed = recipe.sizes, getattr(torch, device.type), device.type != "cpu"
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(sizes.vocabulary, (sizes.batch, sizes.tokens), generator=generator).to(sizes.device)
+    mask = torch.ones_like(tokens)
+    mask[-1, sizes.tokens // 2 :] = 0
+    labels = tokens.masked_fill(mask == 0, -100)
     optimizer = torch.optim.AdamW(model.parameters(), lr=recipe.learning_rate)
     if is_timed:
         gc.collect()  # an earlier model is no part of this one's peak
@@ -96,7 +99,7 @@ def train(model: nn.Module, recipe: Recipe, device: torch.device) -> Run:
     losses, seconds = [], []
     for _ in range(STEPS):
         start = time.perf_counter()
-        loss = model(input_ids=tokens, labels=tokens).loss
+        loss = model(input_ids=tokens, attention_mask=mask, labels=labels).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

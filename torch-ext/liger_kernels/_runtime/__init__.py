@@ -18,6 +18,7 @@ from .device import (
     Chip,
     autocast_dtype,
     chip,
+    copy_to_device,
     copy_to_host,
     default_device,
     device_guard,
@@ -44,7 +45,7 @@ from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
-from .matmul import add_product
+from .matmul import add_product, row_alignment, wide_sum
 from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
@@ -75,6 +76,7 @@ __all__ = [
     "check_number",
     "check_shape",
     "chip",
+    "copy_to_device",
     "copy_to_host",
     "default_device",
     "device_guard",
@@ -96,6 +98,7 @@ __all__ = [
     "require",
     "reset",
     "route",
+    "row_alignment",
     "row_stride",
     "sort_ids",
     "tl",
@@ -104,6 +107,7 @@ __all__ = [
     "wants_grad",
     "why_intercepted",
     "why_reference",
+    "wide_sum",
     "widest_itemsize",
     "with_copies",
 ]

@@ -123,6 +123,11 @@ def leaves_checks_to_host(device: torch.device) -> bool:
     return device.type in ("cpu", "npu") and may_wait(device)
 
 
+def copy_to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host, without waiting. torch_npu would wait for the device unless the memory is pinned."""
+    return (values.pin_memory() if device.type == "npu" else values).to(device, non_blocking=True, copy=True)
+
+
 def copy_to_host(values: torch.Tensor) -> Callable[[], torch.Tensor]:
     """Starts the copy. The result waits for that alone, if at all, and not for the work that is queued since."""
     if values.device.type == "cpu" or values.device.type not in KERNEL_DEVICES:

@@ -1,4 +1,4 @@
-"""Summing matmuls in place, also into a wider dtype, which only some backends do in one call."""
+"""Sums in place or into a wider dtype, which only some backends make without copying whole matrices."""
 
 from functools import cache
 
@@ -8,7 +8,8 @@ from torch import Tensor
 from .plan import ceil_pow2
 
 _HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.version.hip
-_SLAB_ELEMENTS = 2**25
+_SLAB_ELEMENTS = 2**23
+_NPU_SLAB_ELEMENTS = 2**25  # there every layer's matmuls go by slabs, so these must be large enough to run well
 
 
 @cache
@@ -22,11 +23,19 @@ def _sums_into_fp32(device: torch.device) -> bool:
     return _HAS_OUT_DTYPE and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def _slab_rows(device: torch.device, width: int) -> int:
+    """A power of two, which suits any matmul's tiles."""
+    elements = _NPU_SLAB_ELEMENTS if device.type == "npu" else _SLAB_ELEMENTS
+    return ceil_pow2(elements // max(1, width) // 2 + 1)
+
+
 def _add_by_slabs(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool, scale: float) -> None:
-    """The product is made apart, for a few rows at a time: a power of two, which suits any matmul's tiles."""
-    rows = ceil_pow2(_SLAB_ELEMENTS // max(1, total.shape[1]) // 2 + 1)
+    """The product is made apart, a few rows at a time. An NPU also copies those rows of an `a` that is transposed."""
+    is_copied = total.device.type == "npu" and not a.is_contiguous()
+    rows = _slab_rows(total.device, max(b.shape) if is_copied else b.shape[1])
+    buffer = b.new_empty(min(rows, len(total)), b.shape[1])
     for slab, part in zip(total.split(rows), a.split(rows), strict=True):
-        product = b.new_empty(slab.shape)
+        product = buffer[: len(slab)]
         add_product(product, part, b, overwrite=True, scale=scale)
         slab.copy_(product) if overwrite else slab.add_(product)
 
@@ -43,3 +52,16 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False,
         torch.addmm(total, a, b, beta=beta, alpha=scale, out_dtype=torch.float32, out=total)
     else:
         _add_by_slabs(total, a, b, overwrite=overwrite, scale=scale)
+
+
+def wide_sum(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+    """`x.sum(axis, dtype=dtype)`, for which an NPU would first cast all of x."""
+    if x.device.type != "npu" or x.dtype == dtype or not x.numel():
+        return x.sum(axis, dtype=dtype)
+    slabs = x.split(_slab_rows(x.device, x.numel() // x.shape[axis]), axis)
+    return torch.stack([slab.sum(axis, dtype=dtype) for slab in slabs]).sum(0)
+
+
+def row_alignment(device: torch.device) -> int:
+    """In elements, for a matrix that we lay out. An NPU's matmul would copy one whose rows have gaps between them."""
+    return 1 if device.type == "npu" else 64

@@ -192,7 +192,7 @@ class _LowRank:
             if slot.wants_b_grad:
                 b_grad = torch.empty_like(b, dtype=dtype)
                 rt.add_product(b_grad, self.cast(dy).t(), low, overwrite=True, scale=slot.scale)
-            bias_grad = dy.sum(0, dtype=dtype).mul_(slot.scale) if slot.wants_bias_grad else None
+            bias_grad = rt.wide_sum(dy, 0, dtype).mul_(slot.scale) if slot.wants_bias_grad else None
             grads += a_grad if slot.wants_a_grad else None, b_grad, bias_grad
         return grads
 

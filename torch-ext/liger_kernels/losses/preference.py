@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
-from .._runtime import check_choice, check_number, may_wait
+from .._runtime import check_choice, check_number, may_wait, wide_sum
 from ..ops._shared.outputs import at_least_fp32
 from ..ops.lm_head.objective import MAX_BYTES, Groups, LossAndMetrics, linear_objective
 from ..ops.lm_head.reference import Head
@@ -74,7 +74,7 @@ def _sequences(model: Model, reference: Model | None, targets: Targets, max_byte
         shares = shares / shares.sum(1, keepdim=True).clamp(min=1)
     log_probs = None if reference is None else reference_log_probs(reference, targets, StatsOptions(), max_bytes)
     with torch.no_grad():  # the sum takes in the ignored tokens, whose logits are never computed
-        logit_sums = (input.sum(1, dtype=dtype) * weight.sum(0, dtype=dtype)).sum(1)
+        logit_sums = (wide_sum(input, 1, dtype) * wide_sum(weight, 0, dtype)).sum(1)
         if bias is not None:
             logit_sums = logit_sums + input.shape[1] * bias.sum(dtype=dtype)
     return _Sequences(head, shares, log_probs, logit_sums)

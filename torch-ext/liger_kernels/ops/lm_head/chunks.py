@@ -10,11 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime import add_product, ceil_div, wants_grad
+from ..._runtime import add_product, ceil_div, row_alignment, wants_grad, wide_sum
 from .._shared.outputs import empty_grad
 
 MAX_BYTES = 2**30
-_ROW_ALIGNMENT = 64  # elements. Matmuls and the kernels' wide loads both want each row of logits aligned.
 _CHUNK_ALIGNMENT = 128  # tokens: a matmul's tile
 
 
@@ -78,13 +77,14 @@ def parts(n_tokens: int, length: int) -> Iterator[slice]:
     return (slice(start, min(start + length, n_tokens)) for start in range(0, n_tokens, length))
 
 
-def _padded(columns: int) -> int:
-    return ceil_div(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+def _padded(columns: int, device: torch.device) -> int:
+    """A GPU's matmuls and the kernels' wide loads both want each row of logits aligned."""
+    return ceil_div(columns, row_alignment(device)) * row_alignment(device)
 
 
 def bytes_a_token(hidden: Tensor, columns: int, *, gathered: bool) -> int:
     """What a chunk holds for each token: its logits, and its hidden state if that is not read in place."""
-    return (_padded(columns) + gathered * hidden.shape[1]) * hidden.dtype.itemsize
+    return (_padded(columns, hidden.device) + gathered * hidden.shape[1]) * hidden.dtype.itemsize
 
 
 class Chunks:
@@ -105,7 +105,7 @@ class Chunks:
         self.kept, self.wanted, self.accum_dtype = kept, wanted, accum_dtype
         self.matrix, self.offsets = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         # The last row has its padding too, since cuBLAS reads whole aligned words.
-        self.buffer = hidden.new_empty(length, _padded(columns))[:, :columns]
+        self.buffer = hidden.new_empty(length, _padded(columns, hidden.device))[:, :columns]
         self.gathered = None if kept is None else hidden.new_empty((length, hidden.shape[1]))
         self.sums: LinearGrads | None = None
 
@@ -144,7 +144,7 @@ class Chunks:
         gradient = self.buffer[: len(x), : len(self.matrix)]
         sums = self.sums = self.sums or self._allocate_sums()
         if sums.bias is not None:
-            sums.bias.add_(gradient.sum(0, dtype=torch.float32))
+            sums.bias.add_(wide_sum(gradient, 0, torch.float32))
         if sums.weight is not None:
             add_product(sums.weight, gradient.T, x, overwrite=is_first)
         if sums.hidden is None:

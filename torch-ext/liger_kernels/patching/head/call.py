@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._runtime import PLAIN_TENSORS
+from ..._runtime import PLAIN_TENSORS, leaves_checks_to_host
 from ..._runtime.private import parameters_of
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
@@ -91,7 +91,8 @@ class Call:
         if type(self.source) not in PLAIN_TENSORS and logits.is_whole():
             return self._from_logits(logits.computed(), labels, keywords)
         ran(self.model, UNFUSED, self.source)
-        with_scale |= self._without_waiting(labels, keywords, self.source.shape[-1])
+        if leaves_checks_to_host(self.source.device):  # a GPU checks the labels by itself, with no wait at all
+            with_scale |= self._without_waiting(labels, keywords, self.source.shape[-1])
         return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **with_scale))
 
     def _without_waiting(self, labels: Tensor | None, keywords: Keywords, classes: int) -> Keywords:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._recognize.token_mixing import CACHES, MASK, TOKEN_AXES, is_scalar
-from ..._runtime import ceil_div, ceil_pow2
+from ..._runtime import ceil_div, ceil_pow2, copy_to_device
 from ..._runtime.private import tree_map_only
 from .attention import Bounds, FlatMask, Kind, Padding
 from .batch import Sequences
@@ -144,7 +144,7 @@ class OneRow(Layout):
         self.n_needed, self.kind, self.varlen, self.is_for_graph = len(sequences.places), kind, varlen, for_graph
         self.sequences = _with_filler(sequences, -self.n_needed % GRAIN) if for_graph else sequences
         self.n_tokens = len(self.sequences.places)
-        self.places = self.sequences.places.to(device, non_blocking=True)
+        self.places = copy_to_device(self.sequences.places, device)
 
     def gather(self, tensor: Tensor, axis: int = -2) -> Tensor:
         shape = list(tensor.shape)
@@ -174,10 +174,8 @@ class OneRow(Layout):
         sequences, device = self.sequences, self.places.device
         bounds = None
         if self.varlen:
-            is_blind = (
-                None if sequences.is_blind is None else sequences.is_blind.to(device, non_blocking=True, copy=True)
-            )
-            on_device = sequences.bounds.to(device, non_blocking=True, copy=True)
+            is_blind = None if sequences.is_blind is None else copy_to_device(sequences.is_blind, device)
+            on_device = copy_to_device(sequences.bounds, device)
             bounds = Bounds(on_device, sequences.bounds.tolist()[1:], sequences.longest, is_blind)
             tensors += [bounds.bounds] if is_blind is None else [bounds.bounds, is_blind]
 

@@ -56,9 +56,7 @@ def make_venv() -> None:
             install(TORCH)
     # A GPU build of torch brings the Triton that it was tested with.
     if not ask(PYTHON, TRITON_PATH):
-        if ask(PYTHON, ACCELERATOR) == "npu":
-            sys.exit("Install the triton-ascend that is made for this machine's CANN first: see docs/ascend.md.")
-        install(TRITON)
+        install("triton-ascend" if ask(PYTHON, ACCELERATOR) == "npu" else TRITON)
     # Naming the installed torch stops pip from replacing it to satisfy another package.
     install(ask(PYTHON, TORCH_VERSION), *HUB_STACK, "--editable", ".[dev,benchmark]")
 

@@ -4,11 +4,18 @@ import enum
 from typing import NamedTuple
 
 from .device import Chip
+from .language import triton
 
 # A tenth of the Unified Buffer is left for what the compiler adds: per-row values, masks and padding.
 _UB_SHARE = 0.9
 # Ascend pads the last axis to 32 bytes.
 _MIN_COLS = 16
+# Its vector unit takes this many fp32 values at once.
+_VECTOR = 64
+# triton-ascend takes an `arange` of any length. Upstream Triton, whose interpreter also runs these plans, does not.
+_ANY_LENGTH = triton is not None and "ascend" in triton.backends.backends
+# What an element takes less, in bytes, if a 16-bit weight is loaded for each tile and not kept in fp32.
+_KEPT_BYTES = 2
 # A row of this many fp32 values is a quarter of a multiprocessor's registers, and a norm's backward holds three.
 _MAX_GPU_ROW = 16384
 _MAX_GPU_GRID = 2**31 - 1
@@ -34,6 +41,7 @@ class Tiles(NamedTuple):
     stages: int = 1  # how deep that loop's loads are pipelined
     keep: bool = True  # whether a program keeps what all its tiles share, such as a weight, or loads it for each
     unroll: int = 9  # the longest loop over loads to unroll, so that they are in flight together
+    unfused: bool = False  # whether each operation is a pass of its own over the tile, and each copy slow to start
 
     def grid(self, tiles: int) -> int:
         return min(tiles, self.programs)
@@ -66,7 +74,22 @@ def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: 
         cols = min(whole, elements, 128)
     else:
         cols = whole if pattern is not Pattern.MAP and whole <= elements else _snug(width, elements)
-    return Tiles(elements // cols, cols, programs=chip.cores, unroll=1)  # triton-ascend 3.2 crashes on unrolled masks
+    # triton-ascend 3.2 crashes on unrolled masks.
+    return Tiles(elements // cols, cols, programs=chip.cores, unroll=1, unfused=True)
+
+
+def _unpadded(chip: Chip, width: int, packed_bytes: int) -> Tiles | None:
+    """Tiles exactly as wide as the rows, where that is no power of two and a row fits.
+
+    Ascend computes on padding as on data. It also zeroes the padding first, and the load waits for that.
+    """
+    if not _ANY_LENGTH or width % _VECTOR or width in (0, ceil_pow2(width)):
+        return None
+    room = int(chip.buffer * _UB_SHARE) // width
+    if room < packed_bytes - _KEPT_BYTES:
+        return None
+    rows, keep = max(1, room // packed_bytes), room >= packed_bytes
+    return Tiles(rows, width, programs=chip.cores, keep=keep, unroll=1, unfused=True)
 
 
 def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, fp32_values: int) -> Tiles:
@@ -110,11 +133,19 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     return Tiles(elements // cols, cols, resident * chip.cores, warps, stages, keep=elements <= 8192)
 
 
-def plan_tiles(chip: Chip, pattern: Pattern, width: int, *, streamed: int, fp32_values: int) -> Tiles:
+def plan_tiles(
+    chip: Chip, pattern: Pattern, width: int, *, streamed: int, fp32_values: int, packed_bytes: int | None = None
+) -> Tiles:
     """Tiles for rows of `width` elements.
 
     `streamed` is the bytes that the kernel loads and stores for each element, and `fp32_values` the number of those
     that it holds for each element beside them, temporaries included. Only the Ascend sweep tells if that is too few.
+
+    `packed_bytes` is what Ascend's compiler was found to need for an element when it reuses all the space that it can.
+    A kernel that gives it may get tiles that are no power of two.
     """
-    plan = _for_ascend if chip.backend == "npu" else _for_gpu
-    return plan(chip, pattern, width, max(ceil_pow2(width), _MIN_COLS), streamed, fp32_values)
+    whole = max(ceil_pow2(width), _MIN_COLS)
+    if chip.backend != "npu":
+        return _for_gpu(chip, pattern, width, whole, streamed, fp32_values)
+    unpadded = _unpadded(chip, width, packed_bytes) if packed_bytes else None
+    return unpadded or _for_ascend(chip, pattern, width, whole, streamed, fp32_values)

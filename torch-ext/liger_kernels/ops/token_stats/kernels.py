@@ -38,6 +38,16 @@ def _shaped(x, scale, softcap, SCALED: tl.constexpr, CAPPED: tl.constexpr):
 
 
 @jit
+def _replace_at(values, at, value, UNFUSED: tl.constexpr):
+    """A tile with `value` in the place `at`, which may lie outside it. Looking for it is three passes if UNFUSED."""
+    if not UNFUSED:
+        values = tl.where(tl.arange(0, values.shape[0]) == at, value, values)
+    elif (at >= 0) & (at < values.shape[0]):
+        values = tl.where(tl.arange(0, values.shape[0]) == at, value, values)
+    return values
+
+
+@jit
 def _gather(
     X,
     WEIGHT,
@@ -57,6 +67,7 @@ def _gather(
     ARGMAX: tl.constexpr,
     VALID: tl.constexpr,
     COLS: tl.constexpr,
+    UNFUSED: tl.constexpr,
 ):
     """Takes a tile into the running maximum `top`, and into the sums of e and of e * (z - top), e = exp(z - top).
 
@@ -71,8 +82,12 @@ def _gather(
     peak = tl.max(z, 0)
     if ARGMAX:
         best = tl.where(peak > top, start + tl.min(tl.where(z == peak, lanes, COLS * 1.0), 0), best)
-    raised = tl.maximum(top, peak)
-    shrink, e = quick_exp(top - raised), tl.where(tl.arange(0, COLS) == label - start, 0.0, quick_exp(z - raised))
+    if UNFUSED:
+        raised = tl.where(peak > top, peak, top)  # Ascend takes a maximum of scalars on its vector unit, in six ops
+        shrink, e = tl.exp(top - raised), _replace_at(tl.exp(z - raised), label - start, 0.0, UNFUSED)
+    else:
+        raised = tl.maximum(top, peak)
+        shrink, e = quick_exp(top - raised), tl.where(tl.arange(0, COLS) == label - start, 0.0, quick_exp(z - raised))
     if ENTROPY:  # the floors keep 0 * -inf out
         moments = shrink * (moments + sums * tl.maximum(top - raised, -1e4)) + e * tl.maximum(z - raised, -1e4)
     return raised, best, shrink * sums + e, moments, totals
@@ -99,14 +114,16 @@ def _differentiate(
     TOTAL: tl.constexpr,
     VALID: tl.constexpr,
     COLS: tl.constexpr,
+    UNFUSED: tl.constexpr,
 ):
     z, slope = _shaped(load_span(X, start, VALID, COLS), scale, softcap, SCALED, CAPPED)
     log_p = z - top - log_sum
+    p = tl.exp(log_p) if UNFUSED else quick_exp(log_p)  # Ascend's exp2 is a multiplication and an exp
     if ENTROPY:
-        dz = quick_exp(log_p) * (by_p - by_entropy * tl.maximum(log_p, -1e4))
+        dz = p * (by_p - by_entropy * tl.maximum(log_p, -1e4))
     else:
-        dz = quick_exp(log_p) * by_p
-    dz = tl.where(tl.arange(0, COLS) == label - start, at_label, dz)
+        dz = p * by_p
+    dz = _replace_at(dz, label - start, at_label, UNFUSED)
     if TOTAL:
         dz += by_total if WEIGHT is None else by_total * load_span(WEIGHT, start, VALID, COLS)
     store_span(OUT, start, dz * slope, VALID, COLS)
@@ -134,6 +151,7 @@ def token_kernel(
     ARGMAX: tl.constexpr,
     BY_PROB: tl.constexpr,
     COLS: tl.constexpr,
+    UNFUSED: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     TAIL: tl.constexpr = WIDTH % COLS
@@ -168,6 +186,7 @@ def token_kernel(
                         ARGMAX,
                         COLS,
                         COLS,
+                        UNFUSED,
                     )
                 if TAIL > 0:
                     top, best, sums, moments, totals = _gather(
@@ -189,6 +208,7 @@ def token_kernel(
                         ARGMAX,
                         TAIL,
                         COLS,
+                        UNFUSED,
                     )
                 own, rest = tl.exp(target - top), tl.sum(sums, 0)
                 log_sum, odds = tl.log(own + rest), rest / own
@@ -250,6 +270,7 @@ def token_kernel(
                         TOTAL,
                         TAIL,
                         COLS,
+                        UNFUSED,
                     )
                 for done in tl.range(0, FULL, COLS, num_stages=STAGES):
                     _differentiate(
@@ -272,6 +293,7 @@ def token_kernel(
                         TOTAL,
                         COLS,
                         COLS,
+                        UNFUSED,
                     )
         elif GRADIENT is not None:
             for first in range(0, FULL, COLS):

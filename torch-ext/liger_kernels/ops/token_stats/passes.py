@@ -52,6 +52,7 @@ def _plan(
         ARGMAX=options.argmax,
         BY_PROB=by_prob,
         COLS=tiles.cols,
+        UNFUSED=tiles.unfused,
         STAGES=tiles.stages,
     )
 

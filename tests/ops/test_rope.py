@@ -51,6 +51,17 @@ def test_heads_and_sizes(device, tiling, heads, size, interleaved):
     compare(*inputs(device, heads=heads, size=size, batch=1, table=(1, 3)), interleaved=interleaved)
 
 
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("table", [(2, 11), (1, 11)])
+def test_tiles_of_several_tokens(device, target, table, heads_first):
+    """Ascend's, in a buffer so small that a sequence takes several tiles, of which the last is short."""
+    target("Ascend910B1", 32768)
+    q, k = (randn(2, 11, n, 64, device=device).transpose(1, 2) for n in (6, 1))
+    if heads_first:
+        q = q.detach().contiguous().requires_grad_()
+    compare(q, k, *(randn(*table, 64, device=device, grad=False) for _ in range(2)))
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(("size", "width", "rotary_dim"), [(48, 12, None), (24, 12, 24), (35, 5, 10)])
 def test_partial_and_per_pair(device, tiling, size, width, rotary_dim, interleaved):

@@ -25,6 +25,12 @@ def rope(new, rows, size, width=1.0, table_dtype=None, **options):
     return lk.rope(q, k, table, table, **options)
 
 
+def rope_heads_first(new, rows, size):
+    """q and k lie head by head, as attention's gradients often do."""
+    table = new(1, rows, size[2], grad=False)
+    return lk.rope(new(1, size[0], rows, size[2]), new(1, size[1], rows, size[2]), table, table)
+
+
 def multimodal_rope(new, rows, size):
     table, pairs = new(3, 1, rows, size[2], grad=False), size[2] // 2
     sections = [pairs // 4, pairs // 3, pairs - pairs // 4 - pairs // 3]
@@ -96,6 +102,7 @@ TRAINING_STEP = [
     Case("glu_sigmoid", lambda new, m, n: lk.glu(new(m, n), new(m, n), activation="sigmoid"), [4096]),
     Case("quick_gelu", lambda new, m, n: activated(new(m, n), "quick_gelu"), [4096]),
     Case("rope_heads", rope, HEADS),
+    Case("rope_heads_first", rope_heads_first, [(28, 4, 128), (128, 1, 64)]),
     Case("rope_fp32_tables", lambda *a: rope(*a, table_dtype=torch.float32, promote=True), HEADS[:2]),
     Case("rope_partial", lambda *a: rope(*a, width=0.5), HEADS[:3]),
     Case("rope_interleaved", lambda *a: rope(*a, interleaved=True), HEADS[:3]),

@@ -8,15 +8,70 @@ from torch import Tensor
 from ... import _runtime as rt
 from ..._runtime import Layout, layout
 from . import heads
-from .heads import HeadFormat, empty_heads
+from .heads import HeadFormat, HeadShape, empty_heads
 from .kernels import rope_kernel
 from .reference import Pair, RopeOptions, check
+
+_WHOLE_HEAD_SIZES = (64, 128, 256)
+
+
+class _HeadTiles(NamedTuple):
+    """The heads and the tokens in a tile of q and of k."""
+
+    q_rows: int
+    k_rows: int
+    q_steps: int = 0  #: 0 for one token at a time, with each half of a head copied by itself
+    k_steps: int = 0
+    is_dense: bool = False  #: whether every tensor lies token by token, with no gaps
 
 
 class _Plan(NamedTuple):
     launch: rt.Launch
     results: HeadFormat
     keeps_format: bool
+
+
+def _plan_head_tiles(chip: rt.Chip, n_heads: int, size: int, itemsize: int) -> rt.Tiles | None:
+    """A row for each token, of as many whole heads as fit and divide `n_heads`."""
+    for group in range(n_heads, 0, -1):
+        if n_heads % group == 0:
+            # Two rows of the tables come with each token's heads.
+            streamed, fp32_values = (rt.ceil_div(n * (group + 2), group) for n in (2 * itemsize, 3))
+            tiles = rt.plan_tiles(
+                chip,
+                rt.Pattern.ROWS,
+                group * size,
+                streamed=streamed,
+                fp32_values=fp32_values,
+                packed_bytes=2 * streamed + 4 * fp32_values,
+            )
+            if tiles.cols == group * size and tiles.keep:
+                return tiles
+    return None
+
+
+def _plan_whole_heads(chip: rt.Chip, shape: HeadShape, strides: dict[str, int], itemsize: int) -> _HeadTiles | None:
+    """None for decoding, for tables or tensors that repeat one step, and where no head makes a tile."""
+    steps = [strides[f"{name}_step"] for name in ("q", "k", "cos", "sin")]
+    if shape.size not in _WHOLE_HEAD_SIZES or not all(steps):
+        return None
+    q_tiles = _plan_head_tiles(chip, shape.q_heads, shape.size, itemsize)
+    k_tiles = _plan_head_tiles(chip, shape.k_heads, shape.size, itemsize)
+    if q_tiles is None or k_tiles is None:
+        return None
+    counts = {
+        "q": shape.q_heads,
+        "q_out": shape.q_heads,
+        "k": shape.k_heads,
+        "k_out": shape.k_heads,
+        "cos": 1,
+        "sin": 1,
+    }
+    is_dense = all(
+        strides[f"{name}_step"] == count * shape.size and (count == 1 or strides[f"{name}_head"] == shape.size)
+        for name, count in counts.items()
+    )
+    return _HeadTiles(q_tiles.cols // shape.size, k_tiles.cols // shape.size, q_tiles.rows, k_tiles.rows, is_dense)
 
 
 def _plan(
@@ -35,6 +90,16 @@ def _plan(
         rt.chip(q.device), rt.Pattern.HEADS, options.rotary_dim, streamed=streamed, fp32_values=fp32_values
     )
     q_rows, k_rows = min(tiles.rows, rt.ceil_pow2(shape.q_heads)), min(tiles.rows, rt.ceil_pow2(shape.k_heads))
+    strides = {
+        **heads.input_and_output_strides(q, k, head_axis, results.transposed),
+        **heads.table_strides("cos", cos, multimodal=multimodal),
+        **heads.table_strides("sin", sin or cos, multimodal=multimodal),
+    }
+    head_tiles = _HeadTiles(q_rows, k_rows)
+    is_as_in_llama = options.rotary_dim == shape.size and not (options.interleaved or options.per_pair or multimodal)
+    if tiles.unfused and is_as_in_llama and sin is not None:
+        itemsize = max(rt.widest_itemsize(q, k, cos, sin), results.q_dtype.itemsize, results.k_dtype.itemsize)
+        head_tiles = _plan_whole_heads(rt.chip(q.device), shape, strides, itemsize) or head_tiles
     launch = rt.Launch(
         rope_kernel,
         q.device,
@@ -43,9 +108,7 @@ def _plan(
         copy=heads.strided_channels(q, k, cos, sin),
         n_tokens=shape.n_tokens,
         n_steps=shape.n_steps,
-        **heads.input_and_output_strides(q, k, head_axis, results.transposed),
-        **heads.table_strides("cos", cos, multimodal=multimodal),
-        **heads.table_strides("sin", sin or cos, multimodal=multimodal),
+        **strides,
         cos_axis=heads.section_stride(cos, multimodal=multimodal),
         sin_axis=heads.section_stride(sin or cos, multimodal=multimodal),
         Q_HEADS=shape.q_heads,
@@ -58,10 +121,13 @@ def _plan(
         PER_PAIR=options.per_pair,
         REVERSE=options.reverse,
         BACKWARD=backward,
-        Q_ROWS=q_rows,
-        K_ROWS=k_rows,
+        Q_ROWS=head_tiles.q_rows,
+        K_ROWS=head_tiles.k_rows,
         COLS=tiles.cols,
         STAGES=tiles.stages,
+        Q_STEPS=head_tiles.q_steps,
+        K_STEPS=head_tiles.k_steps,
+        DENSE=head_tiles.is_dense,
     )
     return _Plan(launch, results, heads.keeps_format(q, k, results))
 

@@ -1,5 +1,5 @@
 # The Ascend checks, described in docs/ascend.md. `make ascend CASES=rope` runs only the tests that `pytest -k` selects.
-.PHONY: ascend ascend-compile ascend-docs ascend-environments gpu-compile torch-2.7 torch-2.7-environment
+.PHONY: ascend ascend-compile ascend-costs ascend-docs ascend-environments gpu-compile torch-2.7 torch-2.7-environment
 
 EXTRA_TESTS += ascend
 PYTEST_ARGS += --ignore tests/ascend
@@ -19,7 +19,11 @@ ascend-environments: $(VENV)
 	$(ASCEND_INSTALL) triton-ascend ascendnpu-ir-1.0.0 ascendnpu-ir-1.2.0 llvm-19
 
 ascend-compile: ascend-environments
-	$(FOR_ASCEND) $(call ascend_pytest,chips faults lowered short_cut sweep)
+	$(FOR_ASCEND) $(call ascend_pytest,chips costs faults lowered short_cut sweep)
+
+# Estimates that rank versions of a kernel, and are no timing. `ROWS=rope` prints only the rows with that in their name.
+ascend-costs: ascend-environments
+	$(FOR_ASCEND) $(PYTHON) -m tests.ascend.costs $(ROWS)
 
 ascend-docs: ascend-environments
 	$(FOR_ASCEND) $(PYTHON) -m tests.ascend.buffer_table

@@ -66,10 +66,13 @@ def test_every_kernel_on_the_950():
     assert_sound(one_for_each_kernel(A5, [*STEP, *BY_NAME]), A5)
 
 
-@pytest.mark.parametrize(("name", "size"), [("rms_norm", 5120), ("modulated_rms_norm", 3072)])
-def test_the_950_s_known_failures_are_as_the_docs_say(name, size):
-    """Its compiler fails on some tiles of one padded row. When these compile, take them out of docs/ascend.md."""
-    errors = (compile_call(call, "1.2.0", chip=A5).error for call in planned(A5, BY_NAME[name], size))
+def test_a_norm_that_is_no_power_of_two_wide_on_the_950():
+    assert_sound(planned(A5, BY_NAME["rms_norm"], 5120), A5)
+
+
+def test_the_950_s_known_failure_is_as_the_docs_say():
+    """Its compiler fails on some tiles of one padded row. When this compiles, take it out of docs/ascend.md."""
+    errors = (compile_call(call, "1.2.0", chip=A5).error for call in planned(A5, BY_NAME["modulated_rms_norm"], 3072))
     assert any("Failed to run BiShengHIR pipeline" in error for error in errors)
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+import liger_kernels as lk
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.specs import SPECS
 
@@ -20,6 +21,8 @@ import triton.language as tl  # noqa: E402
 
 from .capture import calls_of  # noqa: E402
 from .cases import CASES  # noqa: E402
+from .cases.case import Case  # noqa: E402
+from .cases.step import rope  # noqa: E402
 from .costs.estimate import estimate, memory_time  # noqa: E402
 from .faults import faults  # noqa: E402
 from .lowered import running_lowered  # noqa: E402
@@ -61,6 +64,31 @@ def test_the_widest_unpadded_rows_fit(width, keep):
     assert (backward.named["COLS"], backward.named["KEEP"]) == (width, keep)
     assert (wider.named["COLS"], wider.named.get("KEEP")) != (width + 64, keep)
     assert faults(backward) == []
+
+
+def gemmas_with_a_residual(new, rows, width):
+    return lk.add_rms_norm(new(rows, width), new(rows, width), new(width), offset=1.0, rounding="gemma")
+
+
+def with_an_fp32_weight(new, rows, width):
+    return lk.rms_norm(new(rows, width), new(width, dtype=torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("run", "width", "number"),
+    [(gemmas_with_a_residual, 2560, 0), (gemmas_with_a_residual, 7168, 0), (with_an_fp32_weight, 6656, 1)],
+)
+def test_the_norms_that_need_more_room_fit(run, width, number):
+    with planning_for("Ascend910B1"):
+        calls = launches(Case(run.__name__, run, [width]), torch.bfloat16, width)
+    assert faults([call for call in calls if call.name != "norm_row_means_kernel"][number]) == []
+
+
+def test_rope_takes_whole_heads_of_several_tokens_in_one_copy():
+    llamas_heads = 32, 8, 128
+    with planning_for("Ascend910B1"):
+        forward, *_ = launches(Case("rope", rope, [llamas_heads]), torch.bfloat16, llamas_heads)
+    assert forward.named["DENSE"] and forward.named["K_STEPS"] > 1 and estimate(forward).burst >= 512
 
 
 @pytest.mark.parametrize(

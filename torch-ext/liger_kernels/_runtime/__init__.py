@@ -46,7 +46,7 @@ from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product, row_alignment, wide_sum
-from .plan import Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
+from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
 __all__ = [
@@ -60,6 +60,7 @@ __all__ = [
     "Context",
     "Launch",
     "Layout",
+    "Packed",
     "Pattern",
     "Route",
     "TensorLike",

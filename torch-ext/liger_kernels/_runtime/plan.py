@@ -14,8 +14,6 @@ _MIN_COLS = 16
 _VECTOR = 64
 # triton-ascend takes an `arange` of any length. Upstream Triton, whose interpreter also runs these plans, does not.
 _ANY_LENGTH = triton is not None and "ascend" in triton.backends.backends
-# What an element takes less, in bytes, if a 16-bit weight is loaded for each tile and not kept in fp32.
-_KEPT_BYTES = 2
 # A row of this many fp32 values is a quarter of a multiprocessor's registers, and a norm's backward holds three.
 _MAX_GPU_ROW = 16384
 _MAX_GPU_GRID = 2**31 - 1
@@ -45,6 +43,21 @@ class Tiles(NamedTuple):
 
     def grid(self, tiles: int) -> int:
         return min(tiles, self.programs)
+
+
+class Packed(NamedTuple):
+    """What Ascend's compiler needs for an element of an unpadded tile, when it reuses all the space that it can.
+
+    To measure it, raise it until tests/ascend/faults.py finds no fault in the widest tile that it allows.
+    """
+
+    bytes: int
+    of_kept: int = 0  #: how many of those a kernel saves by loading a weight for each tile
+
+    @classmethod
+    def at_most(cls, *, streamed: int, fp32_values: int) -> "Packed":
+        """For a form that has not been measured: as if nothing were reused."""
+        return cls(2 * streamed + 4 * fp32_values)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -78,7 +91,7 @@ def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: 
     return Tiles(elements // cols, cols, programs=chip.cores, unroll=1, unfused=True)
 
 
-def _unpadded(chip: Chip, width: int, packed_bytes: int) -> Tiles | None:
+def _unpadded(chip: Chip, width: int, packed: Packed) -> Tiles | None:
     """Tiles exactly as wide as the rows, where that is no power of two and a row fits.
 
     Ascend computes on padding as on data. It also zeroes the padding first, and the load waits for that.
@@ -86,9 +99,9 @@ def _unpadded(chip: Chip, width: int, packed_bytes: int) -> Tiles | None:
     if not _ANY_LENGTH or width % _VECTOR or width in (0, ceil_pow2(width)):
         return None
     room = int(chip.buffer * _UB_SHARE) // width
-    if room < packed_bytes - _KEPT_BYTES:
+    if room < packed.bytes - packed.of_kept:
         return None
-    rows, keep = max(1, room // packed_bytes), room >= packed_bytes
+    rows, keep = max(1, room // packed.bytes), room >= packed.bytes
     return Tiles(rows, width, programs=chip.cores, keep=keep, unroll=1, unfused=True)
 
 
@@ -134,18 +147,17 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
 
 
 def plan_tiles(
-    chip: Chip, pattern: Pattern, width: int, *, streamed: int, fp32_values: int, packed_bytes: int | None = None
+    chip: Chip, pattern: Pattern, width: int, *, streamed: int, fp32_values: int, packed: Packed | None = None
 ) -> Tiles:
     """Tiles for rows of `width` elements.
 
     `streamed` is the bytes that the kernel loads and stores for each element, and `fp32_values` the number of those
     that it holds for each element beside them, temporaries included. Only the Ascend sweep tells if that is too few.
 
-    `packed_bytes` is what Ascend's compiler was found to need for an element when it reuses all the space that it can.
-    A kernel that gives it may get tiles that are no power of two.
+    A kernel that says how it is `packed` may get tiles that are no power of two.
     """
     whole = max(ceil_pow2(width), _MIN_COLS)
     if chip.backend != "npu":
         return _for_gpu(chip, pattern, width, whole, streamed, fp32_values)
-    unpadded = _unpadded(chip, width, packed_bytes) if packed_bytes else None
+    unpadded = _unpadded(chip, width, packed) if packed else None
     return unpadded or _for_ascend(chip, pattern, width, whole, streamed, fp32_values)

@@ -65,16 +65,17 @@ def _plan_forward(
     itemsize = max(rt.widest_itemsize(x, residual, gate), (options.out_dtype or x.dtype).itemsize)
     streamed = itemsize * (2 + 2 * bool(residual) + bool(gate))
     fp32_values = 3 + bool(residual) + 2 * bool(gate) + options.subtract_mean + 2 * bool(bias)
-    packed_bytes = 2 * streamed + 4 * fp32_values
-    if max(itemsize, rt.widest_itemsize(x, weight, bias)) == 2 and not gate:  # as the compiler reports them
-        packed_bytes = 18 + 4 * bool(residual) + 6 * bool(options.subtract_mean or bias)
+    packed = rt.Packed.at_most(streamed=streamed, fp32_values=fp32_values)
+    if itemsize == 2 == rt.widest_itemsize(x, weight, bias) and not gate:  # measured
+        for_residual = 0 if not residual else 4 if options.rounding == "llama" else 8
+        packed = rt.Packed(18 + for_residual + 6 * bool(options.subtract_mean or bias), of_kept=2)
     tiles = rt.plan_tiles(
         rt.chip(x.device),
         rt.Pattern.ROWS,
         x.width,
         streamed=streamed,
         fp32_values=fp32_values,
-        packed_bytes=packed_bytes,
+        packed=packed,
     )
     launch = rt.Launch(
         norm_forward_kernel,
@@ -153,10 +154,10 @@ def _plan_backward(
     streamed = rt.widest_itemsize(x, dy, gate) * (3 + bool(summed_grad) + 2 * bool(gate) + wanted.recomputed)
     fp32_values = 4 + bool(summed_grad) + 4 * bool(gate) + wanted.bias_grad + options.subtract_mean
     plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), width=x.width, streamed=streamed, fp32_values=fp32_values)
-    packed_bytes = 2 * streamed + 4 * fp32_values
-    if rt.widest_itemsize(x, dy, summed_grad, weight) == 2 and not gate:  # as the compiler reports them
-        packed_bytes = 26 + 8 * wanted.recomputed + 6 * (options.subtract_mean or wanted.bias_grad)
-    tiles = plan_tiles(rt.Pattern.SUMS, packed_bytes=packed_bytes)
+    packed = rt.Packed.at_most(streamed=streamed, fp32_values=fp32_values)
+    if rt.widest_itemsize(x, dy, summed_grad, weight) == 2 and not gate:  # measured, with `summed_grad` and without
+        packed = rt.Packed(26 + 8 * wanted.recomputed + 6 * (options.subtract_mean or wanted.bias_grad), of_kept=2)
+    tiles = plan_tiles(rt.Pattern.SUMS, packed=packed)
     row_tiles, column_tiles = rt.ceil_div(x.n_rows, tiles.rows), rt.ceil_div(x.width, tiles.cols)
     shares = min(row_tiles, max(1, tiles.programs // max(column_tiles, 1)))
     launch = partial(

@@ -43,7 +43,7 @@ def _plan_head_tiles(chip: rt.Chip, n_heads: int, size: int, itemsize: int) -> r
                 group * size,
                 streamed=streamed,
                 fp32_values=fp32_values,
-                packed_bytes=2 * streamed + 4 * fp32_values,
+                packed=rt.Packed.at_most(streamed=streamed, fp32_values=fp32_values),
             )
             if tiles.cols == group * size and tiles.keep:
                 return tiles

@@ -4,7 +4,6 @@ import re
 import sys
 import zipfile
 from collections import Counter
-from contextlib import contextmanager
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 from packaging.version import Version
+
+from .tally import Tally
 
 _ENVIRONMENTS = Path(__file__).parents[2] / ".envs"
 _OP_LIST = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
@@ -85,25 +86,15 @@ def cost_of(op, arguments):
     return Cost.WAIT if _waits(name, arguments) else None
 
 
-_recordings = []
+_tally = Tally()
+costly_ops = _tally.counting
 
 
 def note(cost, name):
     frame = sys._getframe()
     while frame and re.match(r"torch(\.|$)|tests\.npu\.(costs|device|fused_ops)", frame.f_globals.get("__name__", "")):
         frame = frame.f_back
-    for ops in _recordings:
-        ops[CostlyOp(cost, name, frame.f_globals.get("__name__", "") if frame else "autograd")] += 1
-
-
-@contextmanager
-def costly_ops():
-    """Counts them."""
-    _recordings.append(ops := Counter())
-    try:
-        yield ops
-    finally:
-        _recordings.pop()
+    _tally.add(CostlyOp(cost, name, frame.f_globals.get("__name__", "") if frame else "autograd"))
 
 
 def added(ours, plain):

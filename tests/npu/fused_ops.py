@@ -5,8 +5,6 @@ They show that we call an op as it is documented. They show nothing of what the 
 
 import inspect
 import re
-from collections import Counter
-from contextlib import contextmanager
 from functools import wraps
 from itertools import pairwise
 
@@ -14,10 +12,12 @@ import torch
 import torch.nn.functional as F
 
 from . import costs
+from .tally import Tally
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _library = torch.library.Library("npu", "DEF")
-_recordings = []
+_tally = Tally()
+calls = _tally.counting  #: by the op's name
 
 
 def _require_one_dtype(*tensors, among=_FLOATS):
@@ -158,8 +158,7 @@ _BARE = (
 def _counted(function):
     @wraps(function)
     def kernel(*inputs, **named):
-        for calls in _recordings:
-            calls[function.__name__] += 1
+        _tally.add(function.__name__)
         return function(*inputs, **named)
 
     return kernel
@@ -175,13 +174,3 @@ def define():
         _library.define(schemas[0])
         _library.impl(name, _counted(function), "CPU" if function in _BARE else "CompositeImplicitAutograd")
     return {function.__name__: getattr(torch.ops.npu, function.__name__) for function in (*_DIFFERENTIABLE, *_BARE)}
-
-
-@contextmanager
-def calls():
-    """Counts them, by the op's name."""
-    _recordings.append(counts := Counter())
-    try:
-        yield counts
-    finally:
-        _recordings.pop()

@@ -57,7 +57,7 @@ class Packed(NamedTuple):
     @classmethod
     def at_most(cls, *, streamed: int, fp32_values: int) -> "Packed":
         """For a form that has not been measured: as if nothing were reused."""
-        return cls(2 * streamed + 4 * fp32_values)
+        return cls(2 * streamed + 4 * fp32_values)  # what is streamed is double-buffered
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -81,7 +81,7 @@ def _floor_pow2(n: int) -> int:
 
 
 def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int, fp32_values: int) -> Tiles:
-    fit = int(chip.buffer * _UB_SHARE) // (2 * streamed + 4 * fp32_values)  # what is streamed is double-buffered
+    fit = int(chip.buffer * _UB_SHARE) // Packed.at_most(streamed=streamed, fp32_values=fp32_values).bytes
     elements = max(_floor_pow2(fit), _MIN_COLS)
     if pattern is Pattern.COLUMNS:
         cols = min(whole, elements, 128)

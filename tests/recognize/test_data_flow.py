@@ -2,7 +2,7 @@
 
 import pytest
 
-from liger_kernels._recognize import data_flow
+from liger_kernels._recognize import attention_flow, layer_flow
 
 
 def function_of(tmp_path, source):
@@ -26,14 +26,14 @@ ATTENTION = """def forward(self, x, cos, sin):
 
 
 def test_the_known_forms_are_read(tmp_path):
-    layer = data_flow.pre_norm_layer(function_of(tmp_path, LAYER))
+    layer = layer_flow.pre_norm_layer(function_of(tmp_path, LAYER))
     assert layer.parts == ("first", "attention", None, "second", "mlp", None)
-    assert layer.call == data_flow.AttentionCall(None, (("mask", "mask"),), passes_rest=True, returns_pair=True)
+    assert layer.call == layer_flow.AttentionCall(None, (("mask", "mask"),), passes_rest=True, returns_pair=True)
     attention = function_of(tmp_path, ATTENTION)
-    assert data_flow.projections(attention) == ("q_proj", "k_proj")
-    assert data_flow.head_norms(attention, "rotary") == ("q_norm", "k_norm")
+    assert attention_flow.projections(attention) == ("q_proj", "k_proj")
+    assert attention_flow.head_norms(attention, "rotary") == ("q_norm", "k_norm")
     exec(LAYER, namespace := {})
-    assert data_flow.pre_norm_layer(namespace["forward"]) is None  # it has no source
+    assert layer_flow.pre_norm_layer(namespace["forward"]) is None  # it has no source
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_known_forms_are_read(tmp_path):
     ],
 )
 def test_a_layer_that_differs_is_not_taken(tmp_path, old, new):
-    assert data_flow.pre_norm_layer(function_of(tmp_path, LAYER.replace(old, new))) is None
+    assert layer_flow.pre_norm_layer(function_of(tmp_path, LAYER.replace(old, new))) is None
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_layer_that_differs_is_not_taken(tmp_path, old, new):
     ],
 )
 def test_projections_of_an_input_with_other_uses_are_not_taken(tmp_path, old, new):
-    assert not data_flow.projections(function_of(tmp_path, ATTENTION.replace(old, new)))
+    assert not attention_flow.projections(function_of(tmp_path, ATTENTION.replace(old, new)))
 
 
 @pytest.mark.parametrize(
@@ -89,4 +89,4 @@ def test_projections_of_an_input_with_other_uses_are_not_taken(tmp_path, old, ne
     ],
 )
 def test_head_norms_with_other_uses_are_not_taken(tmp_path, old, new):
-    assert not data_flow.head_norms(function_of(tmp_path, ATTENTION.replace(old, new)), "rotary")
+    assert not attention_flow.head_norms(function_of(tmp_path, ATTENTION.replace(old, new)), "rotary")

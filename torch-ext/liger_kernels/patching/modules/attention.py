@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._recognize import data_flow
+from ..._recognize import attention_flow
 from ..._recognize.adapters import is_adapted
 from ..._recognize.hooks import RECORDER
 from ..._recognize.linears import fusable_projection
@@ -34,7 +34,7 @@ _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
 class Projected(NamedTuple):
     """Attention's input once the layer has applied the projections to it.
 
-    `data_flow.projections` has seen that it has no other use.
+    `attention_flow.projections` has seen that it has no other use.
     """
 
     shape: torch.Size
@@ -133,9 +133,9 @@ class AttentionSwap(Swap[AttentionFacts]):
         fuses_projections = self.fuse_projections and decorators_pass_through(base.forward)
         first_name, first_formula = next(iter(called.items()))
         fuses_norms = self.fuse_head_norms and first_formula is not None and takes_norms(first_formula)
-        projections = data_flow.projections(source) if fuses_projections else ()
-        head_norms = tuple(data_flow.head_norms(source, first_name) or ()) if fuses_norms else ()
-        applied = data_flow.applied_parts(source) if self.fuse_projections else ()
+        projections = attention_flow.projections(source) if fuses_projections else ()
+        head_norms = tuple(attention_flow.head_norms(source, first_name) or ()) if fuses_norms else ()
+        applied = attention_flow.applied_parts(source) if self.fuse_projections else ()
         others = tuple(name for name in applied if name not in (*projections, *head_norms))
         return AttentionFacts(rotaries, projections, head_norms, others, _asks_for_interface(source.__code__))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._recognize.checkpoints import output_is_unread
-from ..._recognize.data_flow import AttentionCall, LayerParts, PreNormLayer, pre_norm_layer
+from ..._recognize.layer_flow import AttentionCall, LayerParts, PreNormLayer, pre_norm_layer
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime import why_reference
 from ..._runtime.private import submodules_of

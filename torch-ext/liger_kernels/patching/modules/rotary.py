@@ -22,7 +22,7 @@ NORMED_ROPE = "q and k norms + rope"
 class PendingNorm:
     """What a fused q_norm or k_norm returns: its input, for the rotation to normalise.
 
-    `data_flow.head_norms` has seen that it has no other use.
+    `attention_flow.head_norms` has seen that it has no other use.
     """
 
     def __init__(self, x: Tensor, weight: Tensor, options: NormOptions) -> None:

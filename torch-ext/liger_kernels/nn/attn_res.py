@@ -1,0 +1,51 @@
+"""Attention residuals (arXiv:2603.15031), with Liger-Kernel's names."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _runtime as rt
+from ..ops.attn_res import passes
+from ..ops.attn_res.op import liger_attn_res, stacked
+from ..ops.attn_res.reference import check, reference
+
+__all__ = ["LigerAttnResFunction", "attn_res_backward", "attn_res_forward", "liger_attn_res"]
+
+
+class LigerAttnResFunction:
+    @staticmethod
+    def apply(V_stacked: Tensor, w_query: Tensor, w_norm: Tensor, eps: float) -> Tensor:
+        return liger_attn_res(V_stacked, w_query, w_norm, eps)
+
+
+@torch.no_grad()
+def attn_res_forward(
+    blocks: Tensor | Sequence[Tensor], w_query: Tensor, w_norm: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, then what `attn_res_backward` takes: the blocks as (blocks, tokens, width), `Alpha` and `RSTD`."""
+    V = stacked(blocks)
+    check(V, w_query, w_norm, eps)
+    V_3d = V.reshape(len(V), V.shape[1:-1].numel(), V.shape[-1])
+    forward = reference if rt.route(V, w_query, w_norm) == rt.REFERENCE else passes.forward
+    result = forward(V_3d, w_query, w_norm, eps)
+    return result.output.reshape(V.shape[1:]), V_3d, result.shares, result.rstd
+
+
+@torch.no_grad()
+def attn_res_backward(
+    dh: Tensor, V_3d: Tensor, w_query: Tensor, w_norm: Tensor, Alpha: Tensor, RSTD: Tensor, eps: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `V_3d`, `w_query` and `w_norm`, from that of the result."""
+    check(V_3d, w_query, w_norm, eps)
+    rt.require(dh=dh, Alpha=Alpha, RSTD=RSTD)
+    rt.check_floats(V_3d=V_3d, dh=dh, Alpha=Alpha, RSTD=RSTD)
+    dy = dh.reshape(dh.shape[:-1].numel(), dh.shape[-1])
+    rt.check_shape(V_3d.shape[1:], dh=dy)
+    rt.check_shape((len(dy), len(V_3d)), Alpha=Alpha, RSTD=RSTD)
+    if rt.route(V_3d, w_query, w_norm, dy) != rt.REFERENCE:
+        return passes.backward(V_3d, w_query, w_norm, dy, Alpha.float().contiguous(), RSTD.float().contiguous())
+    with torch.enable_grad():
+        V, query, norm = (tensor.detach().requires_grad_() for tensor in (V_3d, w_query, w_norm))
+        dV, dquery, dnorm = torch.autograd.grad(reference(V, query, norm, eps).output, (V, query, norm), dy)
+    return dV, dquery, dnorm

@@ -13,6 +13,7 @@ import torch
 import liger_kernels
 
 from . import unsloth_peer
+from .architectures import MODELS, config_of
 from .case import (
     BOTH,
     COMPILED,
@@ -32,54 +33,6 @@ from .processes import ask
 from .recipe import LORA, Recipe, nf4
 from .timing import free_memory
 
-_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim"
-
-
-def _text(*sizes: int, tied: bool = False, **rest: Any) -> dict[str, Any]:
-    return dict(zip(_SIZES.split(), sizes, strict=True), tie_word_embeddings=tied, **rest)
-
-
-MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Qwen3-0.6B": ("qwen3", _text(151936, 1024, 3072, 28, 16, 8, 128, tied=True)),
-    "Llama-3.2-1B": ("llama", _text(128256, 2048, 8192, 16, 32, 8, 64, tied=True, max_position_embeddings=131072)),
-    "Qwen3-8B, 10 layers": ("qwen3", _text(151936, 4096, 12288, 10, 32, 8, 128)),
-    "Llama-3-8B, 8 layers": ("llama", _text(128256, 4096, 14336, 8, 32, 8, 128)),
-    "Llama-3-8B": ("llama", _text(128256, 4096, 14336, 32, 32, 8, 128)),
-    "Qwen3-30B-A3B, 4 layers": (
-        "qwen3_moe",
-        _text(151936, 2048, 6144, 4, 32, 4, 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
-    ),
-    "Qwen2.5-VL-3B, 8 + 8 layers": ("qwen2_5_vl", _text(151936, 2048, 11008, 8, 16, 2, 128, tied=True)),
-}
-_TOY = _text(64, 32, 16, 1, 2, 1, 16, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
-
-
-def is_dense(model: str) -> bool:
-    kind, _sizes = MODELS[model]
-    return kind in ("llama", "qwen3")
-
-
-def _config(model: str, s: Settings) -> Any:
-    from transformers import AutoConfig
-
-    kind, sizes = MODELS[model]
-    if s.small:
-        sizes = {name: _TOY.get(name, size) for name, size in sizes.items()}
-    if kind != "qwen2_5_vl":
-        return AutoConfig.for_model(kind, **sizes)
-    eighth = sizes["head_dim"] // 8
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [eighth, 3 * eighth // 2, 3 * eighth // 2]}
-    tower = {"depth": 8, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "fullatt_block_indexes": [7]}
-    if s.small:
-        tower |= {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    return AutoConfig.for_model(
-        kind,
-        text_config=sizes | {"rope_parameters": rope},
-        vision_config=tower | {"out_hidden_size": sizes["hidden_size"]},
-        image_token_id=3,
-        tie_word_embeddings=True,
-    )
-
 
 def import_libraries(name: str) -> None:
     """The slow imports, which a process can make while it waits for its first model."""
@@ -92,11 +45,11 @@ def _base_model(name: str, recipe: Recipe, s: Settings) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config, auto = _config(recipe.model, s), transformers.AutoModelForCausalLM
+    config, auto = config_of(recipe.model, s), transformers.AutoModelForCausalLM
     if hasattr(config, "vision_config"):
         auto = transformers.AutoModelForImageTextToText
     if name == LIGER:
-        getattr(peer("liger_kernel.transformers", s), f"apply_liger_kernel_to_{config.model_type}")()
+        peer("liger_kernel.transformers.monkey_patch", s).MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
     torch.manual_seed(0)
     if recipe.four_bit:
         return auto.from_pretrained(recipe.saved, dtype=torch.bfloat16, device_map=s.device, quantization_config=nf4())
@@ -131,10 +84,10 @@ def built(name: str, recipe: Recipe, s: Settings) -> Any:
     if name == REPLAYED:
         liger_kernels.patch(net, replay=True)
     if name in (COMPILED, BOTH):
-        # At the second length torch compiles again, with that dimension alone dynamic. Whether bitsandbytes' layers
-        # trace whole depends on its version, and a broken graph is a better peer than none.
+        # At the second length torch compiles again, with that dimension alone dynamic. Whether bitsandbytes' layers,
+        # routed experts and linear attention trace whole depends on versions, and a broken graph is better than none.
         for module in (*base.model.layers, base.model.norm):
-            module.compile(fullgraph=not recipe.four_bit)
+            module.compile(fullgraph=MODELS[recipe.model].is_dense and not recipe.four_bit)
     if name == COMPILED:
         base.loss_function = torch.compile(base.loss_function, fullgraph=True)
     return net

@@ -9,9 +9,10 @@ import torch
 
 import liger_kernels
 
+from .architectures import MODELS
 from .batches import Batch, full_rows, packed, padded_chats
 from .case import BOTH, COMPILED, EAGER, OURS, PROFILED, REPLAYED, UNSLOTHS, Measured, Result, Settings, medians
-from .models import available, built, dismiss, import_libraries, is_dense, saved
+from .models import available, built, dismiss, import_libraries, saved
 from .processes import ask, in_turns, retire, tell
 from .recipe import Recipe
 from .timing import free_memory, kernels_us, wall_us
@@ -72,7 +73,7 @@ def _batches(name: str, work: Workload, config: Any, s: Settings) -> list[Batch]
 
 def expected_kernels(name: str, work: Workload) -> list[str]:
     """What `last_step` has to show."""
-    if name not in (OURS, REPLAYED) or not is_dense(work.recipe.model):
+    if name not in (OURS, REPLAYED) or not MODELS[work.recipe.model].is_dense:
         return []
     kernels = ["norm + projections", "residual + norm + MLP"]
     if work.padded:

@@ -74,10 +74,18 @@ def _step_case(suite: str, model: str, names: tuple[str, ...], *, with_floor: bo
 
 PLAIN, ROUTES = (OURS, EAGER, LIGER), (OURS, LOADED, HUB)
 DENSE = "Qwen3-0.6B", "Llama-3.2-1B", "Llama-3-8B, 8 layers"
+RECENT = (
+    "Qwen3-30B-A3B, 4 layers",
+    "gpt-oss-20b, 2 layers",
+    "Qwen3.5-2B, 12 layers",
+    "Gemma 4, 12 layers",
+    "DeepSeek-V3, 2 layers, 16 experts",
+)
 CASES = [
     *(_step_case("step", model, (OURS, EAGER, COMPILED, LIGER, BOTH, REPLAYED)) for model in DENSE),
     *(_step_case("routes", model, ROUTES, with_floor=False) for model in DENSE),
-    *(_step_case("step", model, PLAIN) for model in ("Qwen3-30B-A3B, 4 layers", "Qwen2.5-VL-3B, 8 + 8 layers")),
+    *(_step_case("step", model, (*PLAIN, COMPILED)) for model in RECENT),
+    _step_case("step", "Qwen2.5-VL-3B, 8 + 8 layers", PLAIN),
     Case("lengths", "Qwen3-0.6B", partial(changing_lengths, "Qwen3-0.6B")),
     Case("longest", "Llama-3-8B", partial(longest_sequence, "Llama-3-8B")),
 ]

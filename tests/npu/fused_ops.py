@@ -125,15 +125,15 @@ def npu_fusion_attention(
     actual_seq_kvlen=None,
     sparse_mode=0,
 ):
-    """Sequences one after another, in the causal mode or the band mode. Both take the compressed triangle."""
+    """Sequences one after another, without a mask, or with the compressed triangle in the causal or the band mode."""
     _require_one_dtype(query, key, value)
     tokens, heads, size = query.shape
     assert input_layout == "TND" and key.shape == value.shape and key.shape[::2] == (tokens, size)
     assert heads == head_num <= 256 and heads % key.shape[1] == 0 and size <= 768 and tokens <= 2**20
     assert actual_seq_qlen == actual_seq_kvlen and len(actual_seq_qlen) <= 1024 and actual_seq_qlen[-1] == tokens
-    assert pse is None and padding_mask is None and prefix is None and sparse_mode in (3, 4) and 0 < keep_prob <= 1
+    assert pse is None and padding_mask is None and prefix is None and sparse_mode in (0, 3, 4) and 0 < keep_prob <= 1
     triangle = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-    assert torch.equal(atten_mask.to("cpu", non_blocking=True), triangle)
+    assert torch.equal(atten_mask.to("cpu", non_blocking=True), triangle) if sparse_mode else atten_mask is None
     behind, ahead = (tokens, 0) if sparse_mode == 3 else (pre_tockens, next_tockens)
     places = torch.arange(tokens)
     sequence, distance = torch.searchsorted(torch.tensor(actual_seq_qlen), places, right=True), places[:, None] - places

@@ -13,14 +13,14 @@ from liger_kernels._runtime import Launch, graphs
 from liger_kernels.patching.stack import layouts
 
 
-def flash_attention(q, k, v, bounds, longest, *, scale, dropout, window):
+def flash_attention(q, k, v, bounds, longest, *, scale, dropout, window, causal):
     """torch's variable-length kernel, from its documented formula and limits. Like it, this never waits."""
     torch._assert_async((bounds[0] == 0) & (bounds[-1] == len(q)) & (bounds.diff() >= 0).all(), "bad bounds")
     torch._assert_async(bounds.diff().max() <= longest, "a sequence is longer than was said")
     assert bounds.dtype == torch.int32
     places = torch.arange(len(q), device=q.device, dtype=torch.int32)
     sequence, distance = torch.searchsorted(bounds, places, right=True), places[:, None] - places
-    sees = (sequence[:, None] == sequence) & (distance >= 0) & (distance < (window or len(q)))
+    sees = (sequence[:, None] == sequence) & ((distance >= 0) | (not causal)) & (distance < (window or len(q)))
     q, k, v = (heads.transpose(0, 1) for heads in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, sees, dropout, scale=scale, enable_gqa=True).transpose(0, 1)
 

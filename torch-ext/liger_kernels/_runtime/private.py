@@ -152,12 +152,13 @@ def flash_attention(
     scale: float | None,
     dropout: float,
     window: int | None,
+    causal: bool,
 ) -> Tensor:
-    """Causal, on (tokens, heads, size). The public `varlen_attn` has no dropout, and is in no torch before 2.10."""
+    """On (tokens, heads, size). The public `varlen_attn` has no dropout, and is in no torch before 2.10."""
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
     longest = max(longest, 2)  # for 1, it takes a short cut that is meant for decoding
     flash = torch.ops.aten._flash_attention_forward.default
-    return flash(q, k, v, bounds, bounds, longest, longest, dropout, True, False, scale=scale, **sides)[0]
+    return flash(q, k, v, bounds, bounds, longest, longest, dropout, causal, False, scale=scale, **sides)[0]
 
 
 def is_builtin_attention(function: object) -> bool:

@@ -1,4 +1,4 @@
-"""Causal attention over sequences that lie one after another, where the device has a kernel for that."""
+"""Attention over sequences that lie one after another, where the device has a kernel for that."""
 
 from functools import cache
 from typing import NamedTuple
@@ -14,6 +14,7 @@ class AttentionOptions(NamedTuple):
     scale: float | None = None
     dropout: float = 0.0
     window: int | None = None  #: how many tokens one sees, itself included
+    causal: bool = True
 
 
 @cache

@@ -16,6 +16,7 @@ from .head.call import FUSED, UNFUSED
 from .head.forward import ModelOutput, forward_with_loss
 from .head.weight import head_owner, linear_of
 from .integrations import trl
+from .positions import with_positions_on_host
 from .record import is_decoding, step_of
 from .stack.forward import forward_with_stack
 from .stack.scoring import scored_by, scoring_by_arguments
@@ -93,7 +94,9 @@ class ModelSwap(Swap[None]):
                 trl.take_over(self, switches)
 
         vars(forward)["__signature__"] = inspect.signature(inner if self.with_loss else base.forward)
-        return {"forward": forward, "__init__": __init__, "__setattr__": __setattr__, "_liger_switches": switches}
+        methods = {"forward": forward, "__init__": __init__, "__setattr__": __setattr__}
+        positions = with_positions_on_host(base) if switches.fuse_layers else {}
+        return {**methods, **positions, "_liger_switches": switches}
 
 
 def find_loss(module: nn.Module, switches: Switches) -> Found:

@@ -19,6 +19,7 @@ from ..._recognize.linears import fusable_projection
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.rotary import RotaryFormula, rotary_formula
 from ..._recognize.token_mixing import ATTENTION_FUNCTIONS
+from ..._recognize.vision import attends_by_sequence
 from ..._runtime.private import submodules_of
 from ...fused.projection import Projection
 from ..record import LORA, enter, ran, skipped
@@ -27,6 +28,7 @@ from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, facts
 from ..wrappers import alias_for, can_redecorate, decorators_pass_through, redecorated, with_aliases
 from .norms import fusable_norm
 from .rotary import NORMED_ROPE, PendingNorm, replacement, takes_norms
+from .vision_attention import with_joined_sequences
 
 _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
 
@@ -150,7 +152,8 @@ class AttentionSwap(Swap[AttentionFacts]):
             aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
             namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
         aliases |= {name: f"_liger_{name}" for name in (*facts.projections, *facts.head_norms, *facts.other_parts)}
-        redirected = redecorated(plain, with_aliases(source, aliases))
+        joins_sequences = self.fuse_projections and facts.takes_flat_tokens and attends_by_sequence(source)
+        redirected = redecorated(plain, (with_joined_sequences if joins_sequences else with_aliases)(source, aliases))
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
             if base.forward is not plain:

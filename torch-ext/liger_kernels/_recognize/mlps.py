@@ -23,11 +23,11 @@ class MlpFormula(NamedTuple):
     def activation_of(self, module: nn.Module) -> str | None:
         """`glu`'s name for the activation that the module has now, or None."""
         name = self.activation_name
-        return self.fixed_activation if name is None else _activation_in(module, name)
+        return self.fixed_activation if name is None else activation_in(module, name)
 
 
 @same_in_both_forwards
-def _activation_in(module: nn.Module, name: str) -> str | None:
+def activation_in(module: nn.Module, name: str) -> str | None:
     parts = submodules_of(module)
     return activation_of(parts[name] if name in parts else getattr(module, name))
 

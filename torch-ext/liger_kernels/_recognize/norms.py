@@ -1,4 +1,4 @@
-"""Which RMSNorm a class's forward is."""
+"""Which norm a class's forward is: an RMSNorm, or a LayerNorm without a bias."""
 
 import inspect
 from typing import NamedTuple
@@ -13,6 +13,11 @@ from .probe import OTHER_DTYPE, ModuleClass, UnknownForward, noise, once_for_eac
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
 _EPS = 0.3  # large enough to show in the result
+_FORMS = (
+    NormOptions(_EPS, rounding="gemma"),
+    NormOptions(_EPS, weight_offset=1.0, rounding="gemma"),
+    NormOptions(_EPS, rounding="gemma", subtract_mean=True),
+)
 
 
 class NormFormula(NamedTuple):
@@ -23,6 +28,7 @@ class NormFormula(NamedTuple):
     promotes: bool = False  #: whether a wider weight widens the result
     gated: bool = False
     activation_name: str | None = None  #: the attribute that names the gate's activation; by default it is SiLU
+    subtract_mean: bool = False
 
     def of(self, module: nn.Module, dtype: torch.dtype | None, activation: str = "silu") -> Norm:
         """What this module, as it is now, does to an input of that dtype."""
@@ -35,7 +41,7 @@ class NormFormula(NamedTuple):
                 out_dtype = torch.promote_types(weight.dtype, dtype)
         eps = getattr(module, self.eps_name)
         weight_offset = 1.0 if self.zero_centered else 0.0
-        return Norm(weight, NormOptions(eps, weight_offset, self.rounding, out_dtype, activation))
+        return Norm(weight, NormOptions(eps, weight_offset, self.rounding, out_dtype, activation, self.subtract_mean))
 
 
 class _Trial:
@@ -63,16 +69,16 @@ class _Trial:
         )
         self.weight = weight if "weight" in self.read else None
 
-    def ours(self, weight_offset: float, rounding: Rounding = "gemma") -> Tensor:
-        options = NormOptions(_EPS, weight_offset, rounding, out_dtype=self.got.dtype, activation=self.activation)
+    def ours(self, form: NormOptions) -> Tensor:
+        options = form._replace(out_dtype=self.got.dtype, activation=self.activation)
         return reference(self.x, self.weight, options, gate=self.gate)
 
-    def agrees(self, weight_offset: float) -> bool:
+    def agrees(self, form: NormOptions) -> bool:
         inputs = [tensor for tensor in (self.x, self.weight, self.gate) if tensor is not None]
-        return same(self.got, self.ours(weight_offset), *inputs)
+        return same(self.got, self.ours(form), *inputs)
 
-    def equal_elements(self, weight_offset: float, rounding: Rounding) -> int:
-        return int((self.got == self.ours(weight_offset, rounding)).sum())
+    def equal_elements(self, form: NormOptions, rounding: Rounding) -> int:
+        return int((self.got == self.ours(form._replace(rounding=rounding))).sum())
 
 
 def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | None:
@@ -82,15 +88,15 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | No
     eps_names = first.read.intersection(EPS_NAMES)
     if len(eps_names) != 1:
         raise UnknownForward(f"it does not take its eps from one of the attributes {', '.join(EPS_NAMES)}")
-    offset = next((offset for offset in (0.0, 1.0) if first.agrees(offset)), None)
+    form = next(filter(first.agrees, _FORMS), None)
     names_activation = "activation" in first.read
-    if offset is None:
+    if form is None or (form.subtract_mean and first.gate is not None):
         return None
-    if not _Trial(cls, settings, (2, 3, 5, 24), activation="sigmoid" if names_activation else "silu").agrees(offset):
+    if not _Trial(cls, settings, (2, 3, 5, 24), activation="sigmoid" if names_activation else "silu").agrees(form):
         return None
 
     narrow = _Trial(cls, settings, (8, 64), dtype=BF16, weight_dtype=BF16)
-    rounds_like_llama = narrow.equal_elements(offset, "llama") >= narrow.equal_elements(offset, "gemma")
+    rounds_like_llama = narrow.equal_elements(form, "llama") >= narrow.equal_elements(form, "gemma")
     with_wide_weight = _Trial(cls, settings, (2, 16), dtype=BF16).got.dtype
     with_wide_input = _Trial(cls, settings, (2, 16), weight_dtype=BF16).got.dtype
     if narrow.got.dtype != BF16 or with_wide_input != FP32 or with_wide_weight not in (BF16, FP32):
@@ -98,11 +104,12 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | No
     return NormFormula(
         eps_name=eps_names.pop(),
         has_weight=first.weight is not None,
-        zero_centered=offset == 1.0,
+        zero_centered=form.weight_offset == 1.0,
         rounding="llama" if rounds_like_llama else "gemma",
         promotes=with_wide_weight == FP32,
         gated=first.gate is not None,
         activation_name="activation" if names_activation else None,
+        subtract_mean=form.subtract_mean,
     )
 
 

@@ -1,7 +1,7 @@
 """A gated MLP, `down(activation(gate(x)) * up(x))`: by itself, and with the residual and the norm before it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from .. import _runtime as rt
 from ..ops.glu import passes as glu_passes
 from ..ops.glu.op import glu
 from ..ops.norm import passes as norm_passes
-from ..ops.norm.op import add_norm
+from ..ops.norm.op import add_norm, norm, norm_of_residual
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import Norm, NormOptions
 from .node import Late, Node, as_rows, feeding_matmuls, gains_from_node
@@ -73,9 +73,10 @@ def _forward(x: Tensor, inputs: _Inputs, activation: str) -> _Activations:
     return _Activations(gate_up, inputs.down.prepare(product), gate, up, product)
 
 
-def _as_output(rows: Tensor, x: Tensor) -> Tensor:
-    """With x's leading axes. Detached, since autograd would not let the caller change a view in place."""
-    return rows.view(*x.shape[:-1], rows.shape[1]).detach()
+def _late_output(x: Tensor, down: Prepared, product: Tensor, *others: Tensor) -> Late:
+    """With x's leading axes."""
+    output = product.new_empty((*x.shape[:-1], down.width(0)))
+    return Late(output, lambda: down.outputs(product, out=as_rows(output)), others)
 
 
 def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) -> _InnerGrads:
@@ -100,9 +101,7 @@ class GatedMLP(Node[_Inputs, _Saved]):
 
     def forward(self, inputs: _Inputs) -> tuple[Late, _Saved]:
         gate_up, down, gate, up, product = _forward(inputs.x, inputs, self.activation)
-        output = product.new_empty((*inputs.x.shape[:-1], down.width(0)))
-        late = Late(output, write=lambda: down.outputs(product, out=as_rows(output)))
-        return late, _Saved(inputs.x, gate_up, down, gate, up)
+        return _late_output(inputs.x, down, product), _Saved(inputs.x, gate_up, down, gate, up)
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
         (output_grad,) = output_grads
@@ -114,24 +113,30 @@ class GatedMLP(Node[_Inputs, _Saved]):
         )
 
 
+#: Of the MLP's output y and the norm's input `summed`.
+_Gives = Literal["summed + y", "y, summed", "y"]
+
+
 @dataclass
 class ResidualNormMLP(Node[_Inputs, _Saved]):
-    """With summed = x + residual and y the MLP of its norm: summed + y if it `adds_output`, and else y and summed."""
+    """y is the MLP of the norm of summed, which is x + residual, or x alone if there is no residual."""
 
     options: NormOptions
     activation: str
-    adds_output: bool
+    gives: _Gives
+    has_residual: bool
 
-    def forward(self, inputs: _Inputs) -> tuple[Late | tuple[Tensor, Tensor], _Saved]:
+    def forward(self, inputs: _Inputs) -> tuple[Late, _Saved]:
         normed, summed, stats = norm_passes.forward(
             inputs.x, inputs.norm_weight, self.options, residual=inputs.residual, keep_stats=True
         )
-        assert summed is not None
+        summed = inputs.x if summed is None else summed
         gate_up, down, gate, up, product = _forward(normed, inputs, self.activation)
         saved = _Saved(summed, gate_up, down, gate, up, inputs.norm_weight, stats)
-        if not self.adds_output:
-            (output_rows,) = down.outputs(product)
-            return (_as_output(output_rows, summed), summed), saved
+        if self.gives == "y":
+            return _late_output(summed, down, product), saved
+        if self.gives == "y, summed":
+            return _late_output(summed, down, product, summed), saved
         output = summed.new_empty(summed.shape, dtype=torch.promote_types(summed.dtype, product.dtype))
 
         def write() -> None:
@@ -141,11 +146,7 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
         return Late(output, write), saved
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
-        if self.adds_output:
-            (output_grad,) = output_grads
-            summed_grad = output_grad
-        else:
-            output_grad, summed_grad = output_grads
+        output_grad, summed_grad = output_grads[0], None if self.gives == "y" else output_grads[-1]
         inner = _back_to_gate_and_up(saved, output_grad, self.activation)
         of_norm = norm_passes.backward(
             NormSaved(saved.hidden, saved.norm_weight, saved.norm_stats),
@@ -158,7 +159,7 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
             x=of_norm.input,
             gate_up=saved.gate_up.parameter_grads(of_norm.recomputed, inner.gate_up_outputs),
             down=inner.down,
-            residual=of_norm.input,
+            residual=of_norm.input if self.has_residual else None,
             norm_weight=of_norm.weight,
         )
 
@@ -178,24 +179,41 @@ def gated_mlp(x: Tensor, mlp: MLP) -> Tensor:
     return GatedMLP(mlp.activation)(_Inputs(x if dtype is None else x.to(dtype), mlp.gate_up, mlp.down))
 
 
-def _residual_node(x: Tensor, residual: Tensor, rms: Norm, mlp: MLP, *, adds_output: bool, unread: bool = False) -> Any:
+def _residual_node(
+    x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP, gives: _Gives, *, unread: bool = False
+) -> Any:
     dtype = rt.autocast_dtype(x.device)
-    mlp = _autocast(mlp, dtype, rms.options.out_dtype or residual.dtype)
-    node = ResidualNormMLP(feeding_matmuls(rms.options, dtype), mlp.activation, adds_output=adds_output)
+    if dtype is not None:
+        summed_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        mlp = _autocast(mlp, dtype, rms.options.out_dtype or summed_dtype)
+    node = ResidualNormMLP(feeding_matmuls(rms.options, dtype), mlp.activation, gives, residual is not None)
     return node(_Inputs(x, mlp.gate_up, mlp.down, residual=residual, norm_weight=rms.weight), unread=unread)
 
 
-def mlp_of_sum(x: Tensor, residual: Tensor, rms: Norm, mlp: MLP) -> tuple[Tensor, Tensor]:
-    """The MLP of the norm of `x + residual`, and that sum."""
+def _normed_and_summed(x: Tensor, residual: Tensor | None, rms: Norm) -> tuple[Tensor, Tensor]:
+    if residual is None:
+        return norm_of_residual(x, rms.weight, rms.options)
+    return add_norm(x, residual, rms.weight, rms.options)
+
+
+def norm_mlp(x: Tensor, rms: Norm, mlp: MLP) -> Tensor:
+    """The MLP of the norm of x."""
+    if gains_from_node(x, (rms.weight,), (mlp.gate_up, mlp.down)):
+        return _residual_node(x, None, rms, mlp, "y")
+    return gated_mlp(norm(x, rms.weight, rms.options), mlp)
+
+
+def mlp_of_sum(x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP) -> tuple[Tensor, Tensor]:
+    """The MLP of the norm of `x + residual`, and that sum. Without a residual, x is the sum."""
     if gains_from_node(x, (residual, rms.weight), (mlp.gate_up, mlp.down)):
-        return _residual_node(x, residual, rms, mlp, adds_output=False)
-    normed, summed = add_norm(x, residual, rms.weight, rms.options)
+        return _residual_node(x, residual, rms, mlp, "y, summed")
+    normed, summed = _normed_and_summed(x, residual, rms)
     return gated_mlp(normed, mlp), summed
 
 
-def residual_mlp(x: Tensor, residual: Tensor, rms: Norm, mlp: MLP, *, unread: bool = False) -> Tensor:
+def residual_mlp(x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP, *, unread: bool = False) -> Tensor:
     """The two results of `mlp_of_sum`, added: a layer's second half. If `unread`, its values may be anything."""
     if gains_from_node(x, (residual, rms.weight), (mlp.gate_up, mlp.down)):
-        return _residual_node(x, residual, rms, mlp, adds_output=True, unread=unread)
-    normed, summed = add_norm(x, residual, rms.weight, rms.options)
+        return _residual_node(x, residual, rms, mlp, "summed + y", unread=unread)
+    normed, summed = _normed_and_summed(x, residual, rms)
     return summed + gated_mlp(normed, mlp)

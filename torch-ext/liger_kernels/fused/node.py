@@ -24,6 +24,7 @@ class Late(NamedTuple):
 
     output: Tensor
     write: Callable[[], object]
+    others: tuple[Tensor, ...] = ()  #: the node's further outputs, which are complete
 
 
 class Node(ABC, Generic[Inputs, Saved]):
@@ -79,7 +80,7 @@ class _Flattened(torch.autograd.Function):
         outputs, saved = node.forward(inputs)
         if isinstance(outputs, Late):
             late.append(outputs)
-            outputs = outputs.output
+            outputs = (outputs.output, *outputs.others) if outputs.others else outputs.output
         ctx.save_for_backward(*_tensors_of(saved))
         builders = [next if field is None or isinstance(field, Tensor) else field.builder() for field in saved]
         ctx.state = _State(node, inputs._fields, type(saved), builders)

@@ -20,7 +20,7 @@ def _scale(W, cols, offset, WIDTH: tl.constexpr):
 @jit
 def _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, cols, mask):
     x = load(X + rows * x_stride + cols, mask)
-    if RESIDUAL is not None:
+    if SUMMED is not None:
         x = rounded(x + load(RESIDUAL + rows * residual_stride + cols, mask), SUMMED)
     return x
 
@@ -46,6 +46,7 @@ def norm_forward_kernel(
     GATE,
     W,
     B,
+    FACTOR,
     Y,
     SUMMED,
     STATS,
@@ -64,7 +65,12 @@ def norm_forward_kernel(
     STAGES: tl.constexpr,
     KEEP: tl.constexpr,
 ):
-    """Y is the norm of SUMMED, X + RESIDUAL. STATS gets each row's 1 / deviation, then each row's mean if CENTER."""
+    """Y is the norm of SUMMED, X + RESIDUAL. Without SUMMED, it is (RESIDUAL + the norm of X) * FACTOR.
+
+    STATS gets each row's 1 / deviation, then each row's mean if CENTER.
+    """
+    if FACTOR is not None:
+        last_factor = tl.load(FACTOR).to(tl.float32)
     span = tl.arange(0, COLS)[None, :]
     if KEEP:
         w = _scale(W, span, offset, WIDTH)
@@ -105,7 +111,7 @@ def norm_forward_kernel(
                 y = x
             else:
                 y = _summed(X, RESIDUAL, SUMMED, x_stride, residual_stride, rows, cols, mask)
-            if RESIDUAL is not None:
+            if SUMMED is not None:
                 store(SUMMED + rows * WIDTH + cols, y, mask)
             if CENTER:
                 y -= mean
@@ -121,6 +127,10 @@ def norm_forward_kernel(
                         y = rounded(y, X)
                 factor, _ = activate(load(GATE + rows * gate_stride + cols, mask), ACTIVATION)
                 y *= factor
+            if RESIDUAL is not None and SUMMED is None:
+                y += load(RESIDUAL + rows * residual_stride + cols, mask)
+            if FACTOR is not None:
+                y *= last_factor
             store(Y + rows * WIDTH + cols, y, mask)
 
 
@@ -140,6 +150,7 @@ def norm_row_means_kernel(
     GATE,
     W,
     STATS,
+    FACTOR,
     MEANS,
     n_rows,
     x_stride,
@@ -153,6 +164,8 @@ def norm_row_means_kernel(
     COLS: tl.constexpr,
 ):
     """For rows wider than a tile: the means over each row that the backward would else find by itself."""
+    if FACTOR is not None:
+        last_factor = tl.load(FACTOR).to(tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         rows, live = tile_rows(tile, n_rows, ROWS)
         along, total = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
@@ -164,6 +177,8 @@ def norm_row_means_kernel(
             if GATE is not None:
                 factor, _slope = activate(load(GATE + rows * gate_stride + cols, mask), ACTIVATION)
                 g *= factor
+            if FACTOR is not None:
+                g *= last_factor
             along += g * x
             if CENTER:
                 total += g
@@ -181,8 +196,10 @@ def norm_backward_kernel(
     W,
     STATS,
     MEANS,
+    FACTOR,
     DX,
     D_GATE,
+    D_RESIDUAL,
     Y,
     PARTS,
     n_rows,
@@ -204,8 +221,11 @@ def norm_backward_kernel(
 ):
     """A program keeps to one column tile, and leaves its share of the parameters' gradients in a row of PARTS.
 
-    Y gets the forward's result again, for a norm with neither a bias nor a gate.
+    Y gets the forward's result again, for a norm with neither a bias nor a gate. With a FACTOR, D_RESIDUAL gets
+    DY times that.
     """
+    if FACTOR is not None:
+        last_factor = tl.load(FACTOR).to(tl.float32)
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     share, shares = tl.program_id(0) // ACROSS, tl.num_programs(0) // ACROSS
     cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
@@ -217,6 +237,9 @@ def norm_backward_kernel(
         mask = live & (cols < WIDTH)
         x, rstd = _normalized(X, STATS, n_rows, x_stride, rows, live, cols, mask, CENTER)
         dy = load(DY + rows * dy_stride + cols, mask)
+        if FACTOR is not None:
+            dy *= last_factor
+            store(D_RESIDUAL + rows * WIDTH + cols, dy, mask)
         w = kept if KEEP else _scale(W, cols, offset, WIDTH)
         if Y is not None:
             store(Y + rows * WIDTH + cols, (rounded(x, X) if ROUND else x) * w, mask)

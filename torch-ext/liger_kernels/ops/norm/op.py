@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ... import _runtime as rt
 from .._shared.outputs import laid_out_like
-from .passes import NormSaved, NormWanted, backward, forward
+from .passes import NormSaved, NormWanted, backward, backward_with_factor, forward, forward_with_add
 from .reference import NormOptions, Rounding, check, reference
 
 
@@ -42,6 +42,53 @@ class _Norm(torch.autograd.Function):
         return grads.input, grads.weight, grads.bias, grads.gate, residual_grad, None
 
 
+class _NormOfResidual(torch.autograd.Function):
+    """x is also the second output, so that the residual's gradient comes here to be added in the kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: rt.Context[_State], x: Tensor, weight: Tensor | None, bias: Tensor | None, options: NormOptions
+    ) -> tuple[Tensor, Tensor]:
+        output, _, stats = forward(x, weight, options, bias, keep_stats=True)
+        ctx.save_for_backward(*NormSaved(x, weight, stats, bias))
+        ctx.state = _State(options, NormWanted(weight_grad=rt.wants_grad(weight), bias_grad=rt.wants_grad(bias)))
+        return output, x
+
+    @staticmethod
+    def backward(ctx: rt.Context[_State], dy: Tensor, residual_grad: Tensor) -> tuple[Tensor | None, ...]:
+        rt.first_order_only("norm")
+        saved = NormSaved(*ctx.saved_tensors)
+        grads = backward(saved, dy, ctx.state.options, ctx.state.wanted, summed_grad=residual_grad)
+        return grads.input, grads.weight, grads.bias, None
+
+
+class _NormAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: rt.Context[_State],
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor | None,
+        factor: Tensor | None,
+        options: NormOptions,
+    ) -> Tensor:
+        output, _, stats = forward_with_add(x, residual, weight, options, factor, keep_stats=True)
+        ctx.save_for_backward(x, weight, stats, factor)
+        ctx.state = _State(options, NormWanted(weight_grad=rt.wants_grad(weight)))
+        return output
+
+    @staticmethod
+    def backward(ctx: rt.Context[_State], dy: Tensor) -> tuple[Tensor | None, ...]:
+        rt.first_order_only("norm")
+        x, weight, stats, factor = ctx.saved_tensors
+        saved, (options, wanted) = NormSaved(x, weight, stats), ctx.state
+        if factor is None:
+            grads, residual_grad = backward(saved, dy, options, wanted), dy
+        else:
+            grads, residual_grad = backward_with_factor(saved, dy, options, wanted, factor)
+        return grads.input, residual_grad, grads.weight, None, None
+
+
 def norm(
     x: Tensor, weight: Tensor | None, options: NormOptions, *, bias: Tensor | None = None, gate: Tensor | None = None
 ) -> Tensor:
@@ -62,19 +109,47 @@ def norm(
     return output if is_contiguous else laid_out_like(x, output)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor | None, options: NormOptions) -> tuple[Tensor, Tensor]:
+def norm_of_residual(
+    x: Tensor, weight: Tensor | None, options: NormOptions, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The norm of x, and x to serve as the residual from here on, which spares the backward an addition."""
+    has_node = options.out_dtype is not torch.float64 and rt.route(x, weight, bias) == rt.AUTOGRAD
+    if has_node and x.requires_grad and x.is_contiguous() and not is_dynamo_compiling():
+        return rt.apply(_NormOfResidual, x, weight, bias, options)
+    return norm(x, weight, options, bias=bias), x
+
+
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, options: NormOptions, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The norm of `x + residual`, and that sum."""
-    route = rt.REFERENCE if options.out_dtype is torch.float64 else rt.route(x, weight, residual)
+    route = rt.REFERENCE if options.out_dtype is torch.float64 else rt.route(x, weight, residual, bias)
     if route == rt.REFERENCE or is_dynamo_compiling():
-        check(x, weight, options, residual=residual)
+        check(x, weight, options, bias=bias, residual=residual)
     if route == rt.REFERENCE:
         summed = x + residual
-        return reference(summed, weight, options), summed
+        return reference(summed, weight, options, bias=bias), summed
     if route == rt.AUTOGRAD:
-        return rt.apply(_Norm, x, weight, None, None, residual, options)
-    result = forward(x, weight, options, residual=residual)
+        return rt.apply(_Norm, x, weight, bias, None, residual, options)
+    result = forward(x, weight, options, bias, residual=residual)
     assert result.summed is not None
     return result.output, result.summed
+
+
+def norm_add(
+    x: Tensor, residual: Tensor, weight: Tensor | None, options: NormOptions, factor: Tensor | None = None
+) -> Tensor:
+    """`(residual + norm(x)) * factor`, rounded once. `factor` has the shape (1,), and leaves the dtype as it is."""
+    takes_kernel = options.out_dtype is not torch.float64 and not rt.wants_grad(factor)
+    route = rt.route(x, weight, residual, factor) if takes_kernel else rt.REFERENCE
+    if route == rt.REFERENCE or is_dynamo_compiling():
+        check(x, weight, options, residual=residual, factor=factor)
+    if route == rt.REFERENCE:
+        total = residual + reference(x, weight, options)
+        return total if factor is None else (total * factor).to(total.dtype)
+    if route == rt.AUTOGRAD:
+        return rt.apply(_NormAdd, x, residual, weight, factor, options)
+    return forward_with_add(x, residual, weight, options, factor).output
 
 
 def rms_norm(

@@ -58,10 +58,13 @@ def _plan_forward(
     gate: Layout | None,
     weight: Layout | None,
     bias: Layout | None,
+    factor: Layout | None,
     options: NormOptions,
     keep_stats: bool,
+    adds_after: bool,
 ) -> _ForwardPlan:
-    check(x, weight, options, bias=bias, residual=residual, gate=gate)
+    """`adds_after` changes no number here. It tells apart two launches that get None in different places."""
+    check(x, weight, options, bias=bias, residual=residual, gate=gate, factor=factor)
     itemsize = max(rt.widest_itemsize(x, residual, gate), (options.out_dtype or x.dtype).itemsize)
     streamed = itemsize * (2 + 2 * bool(residual) + bool(gate))
     fp32_values = 3 + bool(residual) + 2 * bool(gate) + options.subtract_mean + 2 * bool(bias)
@@ -102,6 +105,10 @@ def _plan_forward(
     return _ForwardPlan(launch, is_like_x=x.is_contiguous and keeps_dtype and not keep_stats)
 
 
+def _empty_stats(x: Tensor, options: NormOptions) -> Tensor:
+    return x.new_empty((2 if options.subtract_mean else 1, *x.shape[:-1]), dtype=torch.float32)
+
+
 def _empty_result(
     x: Tensor, options: NormOptions, residual: Tensor | None, keep_stats: bool, **_: object
 ) -> NormResult:
@@ -109,7 +116,7 @@ def _empty_result(
     if residual is not None:
         summed = empty_like(x, torch.promote_types(x.dtype, residual.dtype))
     if keep_stats:
-        stats = x.new_empty((2 if options.subtract_mean else 1, *x.shape[:-1]), dtype=torch.float32)
+        stats = _empty_stats(x, options)
     return NormResult(empty_like(x if summed is None else summed, options.out_dtype), summed, stats)
 
 
@@ -124,12 +131,38 @@ def forward(
     residual: Tensor | None = None,
     keep_stats: bool = False,
 ) -> NormResult:
-    plan = _plan_forward(layout(x), layout(residual), layout(gate), layout(weight), layout(bias), options, keep_stats)
+    plan = _plan_forward(
+        layout(x), layout(residual), layout(gate), layout(weight), layout(bias), None, options, keep_stats, False
+    )
     if plan.is_like_x:
         result = NormResult(torch.empty_like(x), None if residual is None else torch.empty_like(x), None)
     else:
         result = _empty_result(x, options, residual, keep_stats)
-    plan.launch(x, residual, gate, weight, bias, *result)
+    plan.launch(x, residual, gate, weight, bias, None, *result)
+    return result
+
+
+def _empty_total(x: Tensor, residual: Tensor, options: NormOptions, keep_stats: bool, **_: object) -> NormResult:
+    dtype = torch.promote_types(options.out_dtype or x.dtype, residual.dtype)
+    return NormResult(empty_like(x, dtype), None, _empty_stats(x, options) if keep_stats else None)
+
+
+@rt.op_pass("norm_add_forward", outputs=_empty_total)
+def forward_with_add(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    options: NormOptions,
+    factor: Tensor | None = None,
+    *,
+    keep_stats: bool = False,
+) -> NormResult:
+    """`(residual + norm(x)) * factor`, where `factor` has one element."""
+    plan = _plan_forward(
+        layout(x), layout(residual), None, layout(weight), None, layout(factor), options, keep_stats, True
+    )
+    result = _empty_total(x, residual, options, keep_stats)
+    plan.launch(x, residual, None, weight, None, factor, *result)
     return result
 
 
@@ -148,15 +181,17 @@ def _plan_backward(
     gate: Layout | None,
     weight: Layout | None,
     bias: Layout | None,
+    factor: Layout | None,
     options: NormOptions,
     wanted: NormWanted,
 ) -> _BackwardPlan:
-    streamed = rt.widest_itemsize(x, dy, gate) * (3 + bool(summed_grad) + 2 * bool(gate) + wanted.recomputed)
+    more_outputs = wanted.recomputed + bool(factor)
+    streamed = rt.widest_itemsize(x, dy, gate) * (3 + bool(summed_grad) + 2 * bool(gate) + more_outputs)
     fp32_values = 4 + bool(summed_grad) + 4 * bool(gate) + wanted.bias_grad + options.subtract_mean
     plan_tiles = partial(rt.plan_tiles, rt.chip(x.device), width=x.width, streamed=streamed, fp32_values=fp32_values)
     packed = rt.Packed.at_most(streamed=streamed, fp32_values=fp32_values)
     if rt.widest_itemsize(x, dy, summed_grad, weight) == 2 and not gate:  # measured, with `summed_grad` and without
-        packed = rt.Packed(26 + 8 * wanted.recomputed + 6 * (options.subtract_mean or wanted.bias_grad), of_kept=2)
+        packed = rt.Packed(26 + 8 * more_outputs + 6 * (options.subtract_mean or wanted.bias_grad), of_kept=2)
     tiles = plan_tiles(rt.Pattern.SUMS, packed=packed)
     row_tiles, column_tiles = rt.ceil_div(x.n_rows, tiles.rows), rt.ceil_div(x.width, tiles.cols)
     shares = min(row_tiles, max(1, tiles.programs // max(column_tiles, 1)))
@@ -210,18 +245,57 @@ def backward(
     saved: NormSaved, dy: Tensor, options: NormOptions, wanted: NormWanted, *, summed_grad: Tensor | None = None
 ) -> NormGrads:
     """`summed_grad` reaches the norm's input by another way, the residual's, and is added to its gradient."""
+    return _backward(saved, dy, options, wanted, summed_grad, factor=None, scaled_dy=None)
+
+
+class NormAddGrads(NamedTuple):
+    of_norm: NormGrads
+    residual: Tensor
+
+
+def _empty_grads_with_factor(saved: NormSaved, dy: Tensor, wanted: NormWanted, **_: object) -> NormAddGrads:
+    return NormAddGrads(_empty_grads(saved, dy, wanted), residual=empty_like(dy))
+
+
+@rt.op_pass("norm_add_backward", outputs=_empty_grads_with_factor)
+def backward_with_factor(
+    saved: NormSaved, dy: Tensor, options: NormOptions, wanted: NormWanted, factor: Tensor
+) -> NormAddGrads:
+    """For `forward_with_add`. Without a factor, `backward` serves, and the residual's gradient is dy itself."""
+    scaled_dy = empty_like(dy)
+    return NormAddGrads(_backward(saved, dy, options, wanted, None, factor, scaled_dy), residual=scaled_dy)
+
+
+def _backward(
+    saved: NormSaved,
+    dy: Tensor,
+    options: NormOptions,
+    wanted: NormWanted,
+    summed_grad: Tensor | None,
+    factor: Tensor | None,
+    scaled_dy: Tensor | None,
+) -> NormGrads:
     x, weight, stats, bias, gate = saved
     plan = _plan_backward(
-        layout(x), layout(dy), layout(summed_grad), layout(gate), layout(weight), layout(bias), options, wanted
+        layout(x),
+        layout(dy),
+        layout(summed_grad),
+        layout(gate),
+        layout(weight),
+        layout(bias),
+        layout(factor),
+        options,
+        wanted,
     )
     grads = _empty_grads(saved, dy, wanted)
     means = parts = None
     if plan.row_means:
-        means = x.new_empty((1 + options.subtract_mean, *x.shape[:-1]), dtype=torch.float32)
-        plan.row_means(x, dy, gate, weight, stats, means)
+        means = _empty_stats(x, options)
+        plan.row_means(x, dy, gate, weight, stats, factor, means)
     if plan.sum_parts:
         parts = x.new_empty((plan.n_parts, x.shape[-1]), dtype=torch.float32)
-    plan.main(x, dy, summed_grad, gate, weight, stats, means, grads.input, grads.gate, grads.recomputed, parts)
+    outputs = grads.input, grads.gate, scaled_dy, grads.recomputed, parts
+    plan.main(x, dy, summed_grad, gate, weight, stats, means, factor, *outputs)
     if plan.sum_parts:
         plan.sum_parts(parts, grads.weight, grads.bias)
     return grads

@@ -44,8 +44,10 @@ def check(
     bias: rt.TensorLike | None = None,
     residual: rt.TensorLike | None = None,
     gate: rt.TensorLike | None = None,
+    factor: rt.TensorLike | None = None,
 ) -> None:
-    rt.check_floats(x=x, residual=residual, gate=gate, weight=weight, bias=bias)
+    rt.check_floats(x=x, residual=residual, gate=gate, weight=weight, bias=bias, factor=factor)
+    rt.check_shape((1,), factor=factor)
     rt.check_shape(x.shape, residual=residual, gate=gate)
     rt.check_shape(x.shape[-1:], weight=weight, bias=bias)
     rt.check_choice(("llama", "gemma"), rounding=options.rounding)

@@ -1,124 +1,116 @@
-"""A pre-norm transformer layer. Each call fuses the parts that nothing watches, and calls the others as they are."""
+"""A layer runs its own code, taken apart into steps, with a fusion in the place of some that follow each other."""
 
+import ast
+import copy
 import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from ..._recognize.activations import activation_of
+from ..._recognize.adapters import is_adapted
 from ..._recognize.checkpoints import output_is_unread
-from ..._recognize.layer_flow import AttentionCall, LayerParts, PreNormLayer, pre_norm_layer
+from ..._recognize.layer_flow import FusedStep, Part, with_fusions
 from ..._recognize.probe import Function, ModuleClass
-from ..._runtime import why_reference
+from ..._recognize.steps import (
+    as_question,
+    followed_source,
+    gives_self_away,
+    load,
+    own_attribute,
+    steps_of,
+    store,
+    variables,
+)
 from ..._runtime.private import submodules_of
-from ...fused.gated_mlp import mlp_of_sum, residual_mlp
-from ...fused.norm_qkv import norm_qkv
-from ...ops.norm.op import add_norm
-from ..record import open_step, ran, skipped
-from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, View, fusable_facts, plain_class
+from ..record import skipped
+from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, View, fusable_facts, plain_class, swap_of
 from ..wrappers import can_redecorate, decorators_pass_through, redecorated
-from .attention import Projected, fusable_qkv
-from .mlps import MlpSwap, as_fusable_mlp, is_gated_mlp
-from .norms import RmsNormSwap, fusable_norm
+from .layer_fusions import function_for, name_now
+from .mlps import MlpSwap, is_gated_mlp
+from .norms import RmsNormSwap, is_norm
 
-NORM_PROJECTIONS, RESIDUAL_NORM, RESIDUAL_NORM_MLP = "norm + projections", "residual + norm", "residual + norm + MLP"
-_UNKNOWN = "its forward is not a known pre-norm layer"
-
-
-def _first_norm(layer: nn.Module, names: LayerParts, x: Tensor) -> tuple[Tensor, Tensor | Projected]:
-    """The residual, and attention's input."""
-    parts = submodules_of(layer)
-    first_norm, qkv = parts[names.norm], fusable_qkv(parts[names.attention])
-    if isinstance(qkv, str):
-        skipped(layer, NORM_PROJECTIONS, qkv)
-        return x, first_norm(x)
-    rms = fusable_norm(first_norm, x.dtype, x.shape[-1])
-    if isinstance(rms, str):
-        skipped(layer, NORM_PROJECTIONS, f"{names.norm} {rms}")
-        return x, first_norm(x)
-    if step := open_step():  # where a fusion runs, so do its parts
-        why_no_norm = why_reference(x, rms.weight)
-        step.note(layer, NORM_PROJECTIONS, why_no_norm or qkv.projection.why_reference())
-        step.note(first_norm, "rms_norm", why_no_norm)
-    residual, *outputs = norm_qkv(x, rms, qkv.projection)
-    return residual, Projected(x.shape, dict(zip(qkv.names, outputs, strict=True)))
+_NOTHING_TO_FUSE = "none of its norms is our kernel, without a hook, and next to an addition, a projection or an MLP"
 
 
-def _attend(layer: nn.Module, flow: PreNormLayer, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The residual, and what attention adds to it."""
-    names, call, parts = flow.parts, flow.call, submodules_of(layer)
-    attention = parts[names.attention]
-    residual, hidden = _first_norm(layer, names, x)
-    result = (
-        attention(hidden, **named) if call.input_keyword is None else attention(**{call.input_keyword: hidden}, **named)
-    )
-    attended = result[0] if call.returns_pair else result
-    return residual, parts[names.after_attention](attended) if names.after_attention else attended
+def _parts_of(layer: nn.Module) -> dict[str, Part]:
+    modules = {name: module for name, module in submodules_of(layer).items() if module is not None}
+    has_glu = any(map(is_gated_mlp, modules.values()))  # else that switch may be off
+
+    def described(module: nn.Module) -> Part:
+        if is_norm(module):
+            return Part("norm")
+        if is_gated_mlp(module):
+            return Part("mlp")
+        if has_glu and activation_of(module):
+            return Part("activation")
+        if swap_of(module) is None:  # it is never given anything but a tensor
+            return Part("other")
+        _, first, *_ = *inspect.signature(plain_class(module).forward).parameters, "", ""
+        return Part("other", input_name=first)
+
+    return {name: described(module) for name, module in modules.items()}
 
 
-def _feed_forward(layer: nn.Module, names: LayerParts, residual: Tensor, attended: Tensor, *, unread: bool) -> Tensor:
-    parts = submodules_of(layer)
-    mlp_norm, mlp = parts[names.mlp_norm], parts[names.mlp]
-    dtype = residual.dtype if residual.dtype == attended.dtype else torch.promote_types(residual.dtype, attended.dtype)
-    broadcasts = residual.shape != attended.shape
-    rms = "follows a sum that broadcasts" if broadcasts else fusable_norm(mlp_norm, dtype, residual.shape[-1])
-    if isinstance(rms, str):
-        skipped(layer, RESIDUAL_NORM_MLP if is_gated_mlp(mlp) else RESIDUAL_NORM, f"{names.mlp_norm} {rms}")
-        summed = residual + attended
-        output = mlp(mlp_norm(summed))
-    elif isinstance(fusable := as_fusable_mlp(mlp), str):
-        if is_gated_mlp(mlp):
-            skipped(layer, RESIDUAL_NORM_MLP, fusable)
-        ran(layer, RESIDUAL_NORM, attended, residual, rms.weight)
-        ran(mlp_norm, "rms_norm", attended, residual, rms.weight)
-        normed, summed = add_norm(attended, residual, rms.weight, rms.options)
-        output = mlp(normed)
-    else:
-        if step := open_step():
-            why_no_norm = why_reference(attended, residual, rms.weight)
-            why_not = why_no_norm or fusable.gate_up.why_reference() or fusable.down.why_reference()
-            step.note(layer, RESIDUAL_NORM_MLP, why_not)
-            step.note(mlp_norm, "rms_norm", why_no_norm)
-            step.note(mlp, "glu", why_not and why_reference(attended))
-        if not names.after_mlp:
-            return residual_mlp(attended, residual, rms, fusable, unread=unread)
-        output, summed = mlp_of_sum(attended, residual, rms, fusable)
-    return summed + (parts[names.after_mlp](output) if names.after_mlp else output)
+def _releasing(steps: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """Each value is dropped after its last use. The source drops one by giving its variable another."""
+    last_use = {name: step for step in steps for name in (*variables(step), *variables(step, ast.Store)) if "#" in name}
+    for step in steps:
+        yield step
+        done: list[ast.expr] = [store(name) for name, last in last_use.items() if last is step]
+        if done and not isinstance(step, ast.Return):
+            yield ast.copy_location(ast.Assign(done, ast.Constant(None)), step)
 
 
-class _Signature:
-    """Binds a call of the layer's forward. `inspect.Signature.bind` is too slow for decoding."""
+def _with_body(source: Function, body: Sequence[ast.stmt], closure: dict[str, Function]) -> Function:
+    """A function with the source's parameters, globals and place in its file, so that errors read as they did."""
+    tree = copy.deepcopy(followed_source(source))
+    assert tree is not None
+    tree.body, tree.decorator_list, tree.returns = list(body), [], None
+    for node in ast.walk(tree.args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
+    module: Any = ast.parse(f"def enclose(): return {tree.name}")
+    (enclose,) = module.body
+    enclose.args.args = [ast.arg(name) for name in closure]
+    enclose.body.insert(0, tree)
+    made: dict[str, Any] = {}
+    exec(compile(ast.fix_missing_locations(module), source.__code__.co_filename, "exec"), source.__globals__, made)
+    function: FunctionType = made["enclose"](*closure.values())
+    function.__defaults__, function.__kwdefaults__ = source.__defaults__, source.__kwdefaults__
+    function.__qualname__ = source.__qualname__
+    return function
 
-    def __init__(self, forward: Function, call: AttentionCall) -> None:
-        _, *parameters = inspect.signature(forward).parameters.values()  # after self
-        self.names = tuple(p.name for p in parameters if p.kind is not p.VAR_KEYWORD)
-        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self.takes_rest, self.call = len(self.names) < len(parameters), call
-        self.passed_on = lru_cache(self._passed_on)
 
-    def _passed_on(self, n_inputs: int, *keywords: str) -> dict[str, str] | None:
-        """For a call of this form: the name of the value that each of attention's keywords gets."""
-        given = [*self.names[:n_inputs], *keywords]
-        rest = [name for name in keywords if name not in self.names]
-        has_repeats = len(set(given)) < n_inputs + len(keywords)
-        if has_repeats or set(self.names) - {*given, *self.defaults} or (rest and not self.takes_rest):
-            return None
-        passed = dict(self.call.passed)
-        if not self.call.passes_rest:
-            return passed
-        return passed | {name: name for name in rest} if passed.keys().isdisjoint(rest) else None
+class _Variant(NamedTuple):
+    """The forward for the layers with parts of certain classes, and with certain settings."""
 
-    def bind(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Tensor, dict[str, Any]] | None:
-        """The hidden states and attention's keywords, or None for a call that the forward would refuse."""
-        passed = self.passed_on(len(inputs), *named)
-        if passed is None:
-            return None
-        values = self.defaults | named
-        for position, value in enumerate(inputs):
-            values[self.names[position]] = value
-        return values[self.names[0]], {keyword: values[name] for keyword, name in passed.items()}
+    has_settings: Callable[[nn.Module], object]
+    forward: Function | None  #: None if nothing is fused
+
+
+def _variant(source: Function, layer: nn.Module, is_unread: Callable[[nn.Module], bool]) -> _Variant:
+    steps = steps_of(source, layer)
+    body: list[ast.stmt] = []
+    fusions: dict[str, Function] = {}
+    for step in with_fusions(steps.body, _parts_of(layer)):
+        if not isinstance(step, FusedStep):
+            body.append(step)
+            continue
+        fusions[name := f"fusion {len(fusions)}"] = function_for(step.fusion, is_unread)
+        inputs = [ast.Constant(None) if value is None else load(value) for value in ("self", *step.inputs)]
+        outputs: list[ast.expr] = [store(value) for value in step.outputs]
+        target = ast.Tuple(outputs, ast.Store()) if len(outputs) > 1 else outputs[0]
+        body.append(ast.copy_location(ast.Assign([target], ast.Call(load(name), inputs, [])), step.replaced[-1]))
+    forward = _with_body(source, list(_releasing(body)), fusions) if fusions else None
+    return _Variant(as_question(steps.conditions), forward)
 
 
 def _for_compiler(module: nn.Module) -> Function:
@@ -128,38 +120,52 @@ def _for_compiler(module: nn.Module) -> Function:
     return partial(plain_class(module).forward, module)
 
 
+class LayerFacts(NamedTuple):
+    only_called: tuple[str, ...]  #: the attributes for which any function can stand in
+
+
 @dataclass(frozen=True)
-class LayerSwap(Swap[PreNormLayer]):
+class LayerSwap(Swap[LayerFacts]):
     saved_as = "fuse_layers"
 
-    def recognize(self, base: ModuleClass) -> PreNormLayer | Left:
-        flow = pre_norm_layer(inspect.unwrap(base.forward))
-        if flow is None:
-            return Left(_UNKNOWN)
-        return flow if can_redecorate(base.forward) else Left(HIDDEN_BY_DECORATOR)
+    def recognize(self, base: ModuleClass) -> LayerFacts | Left:
+        tree = followed_source(inspect.unwrap(base.forward))
+        if tree is None:
+            return Left("its forward has no source, or one in which values cannot be followed")
+        if not can_redecorate(base.forward):
+            return Left(HIDDEN_BY_DECORATOR)
+        uses = Counter(map(own_attribute, ast.walk(tree)))
+        calls = Counter(own_attribute(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
+        only_called = tuple(name for name in calls if name is not None and calls[name] == uses[name])
+        return LayerFacts(() if gives_self_away(tree) else only_called)
 
-    def attributes(self, base: ModuleClass, flow: PreNormLayer) -> dict[str, Function]:
+    def attributes(self, base: ModuleClass, facts: LayerFacts) -> dict[str, Function]:
         plain, source = base.forward, inspect.unwrap(base.forward)
-        signature = _Signature(source, flow.call)
-        beside_attention = [name for name in flow.parts if name and name != flow.parts.attention]
         passes_output_on = decorators_pass_through(plain)
+        #: By the names and the classes of a layer's parts.
+        variants: dict[tuple[object, ...], list[_Variant]] = {}
 
-        def layer(self: nn.Module, *inputs: Any, **named: Any) -> Tensor:
+        def is_unread(self: nn.Module) -> bool:
+            return passes_output_on and output_is_unread(self, forward)
+
+        def layer(self: nn.Module, *inputs: Any, **named: Any) -> object:
+            parts = submodules_of(self)
             if torch.compiler.is_compiling():  # it joins norms, activations and additions, but not across our ops
-                parts = submodules_of(self)
-                view = View(self, {name: _for_compiler(parts[name]) for name in beside_attention})
-                return source(view, *inputs, **named)
-            bound = signature.bind(inputs, named)
-            if bound is None:
-                return source(self, *inputs, **named)  # which says what is wrong with the call
-            x, for_attention = bound
-            residual, attended = _attend(self, flow, x, for_attention)
-            unread = passes_output_on and output_is_unread(self, forward)
-            return _feed_forward(self, flow.parts, residual, attended, unread=unread)
+                replaced = {name: _for_compiler(parts[name]) for name in facts.only_called if name in parts}
+                return source(View(self, replaced) if replaced else self, *inputs, **named)
+            known = variants.setdefault((*parts, *map(type, parts.values())), [])
+            for variant in known:
+                if variant.has_settings(self):
+                    break
+            else:
+                known.append(variant := _variant(source, self, is_unread))
+            if variant.forward is None:
+                skipped(self, "fuse_layers", _NOTHING_TO_FUSE)
+            return (variant.forward or source)(self, *inputs, **named)
 
         decorated = redecorated(plain, layer)
 
-        def forward(self: nn.Module, *inputs: Any, **named: Any) -> Tensor:
+        def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
             if base.forward is not plain:
                 skipped(self, "fuse_layers", OTHER_CALL)
                 return base.forward(self, *inputs, **named)
@@ -168,24 +174,27 @@ class LayerSwap(Swap[PreNormLayer]):
         return {"forward": forward}
 
 
+def _is_known_as_layer(module: nn.Module) -> bool:
+    has_norm_of_layer = not {"input_layernorm", "norm1"}.isdisjoint(submodules_of(module))
+    return has_norm_of_layer or any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
+
+
+def _may_be_layer(module: nn.Module) -> bool:
+    """Whether it has one of our norms, and a block such as attention or an MLP."""
+    parts = [part for part in submodules_of(module).values() if part is not None]
+    return any(map(is_norm, parts)) and any(submodules_of(part) and not is_adapted(part) for part in parts)
+
+
 def find_layer(module: nn.Module) -> Found:
-    """To be asked after the module's parts have been swapped."""
-    parts = submodules_of(module)
-    first_norm = parts.get("input_layernorm", parts.get("norm1"))
-    if first_norm is None or isinstance(first_norm, nn.LayerNorm):
-        return None
-    flow = LayerSwap().recognize(type(module))
-    if isinstance(flow, Left):
-        return flow
-    names, fusions = flow.parts, []
-    if any(name and name not in parts for name in names):
-        return Left(_UNKNOWN)
-
-    def is_our_norm(name: str) -> bool:
-        return not isinstance(fusable_norm(parts[name], torch.float32), str)
-
-    if is_our_norm(names.norm) and not isinstance(fusable_qkv(parts[names.attention]), str):
-        fusions.append(NORM_PROJECTIONS)
-    if is_our_norm(names.mlp_norm):
-        fusions.append(RESIDUAL_NORM if isinstance(as_fusable_mlp(parts[names.mlp]), str) else RESIDUAL_NORM_MLP)
-    return LayerSwap(note=", ".join(fusions)) if fusions else Left("its norms have hooks, or are not our RMSNorm")
+    """To be asked after the module's parts have been swapped. The report names only known layers as left."""
+    left: Found = None
+    if _may_be_layer(module):
+        facts = LayerSwap().recognize(type(module))
+        if isinstance(facts, Left):
+            left = facts
+        else:
+            steps = steps_of(inspect.unwrap(type(module).forward), module)
+            fused = [step for step in with_fusions(steps.body, _parts_of(module)) if isinstance(step, FusedStep)]
+            if names := dict.fromkeys(filter(None, (name_now(step, module) for step in fused))):
+                return LayerSwap(note=", ".join(names))
+    return (left or Left(_NOTHING_TO_FUSE)) if _is_known_as_layer(module) else None

@@ -3,8 +3,8 @@
 Each forward steps aside for a call that it was not probed with, and once another tool has given the class a new one.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,20 @@ from ..._runtime.private import submodules_of
 from ...ops.norm.op import norm
 from ...ops.norm.reference import Norm, NormOptions
 from ..record import ran, skipped
-from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts
+from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
+
+
+class RowNorm(NamedTuple):
+    """An RMSNorm or a LayerNorm, as the norm's kernel takes it."""
+
+    weight: Tensor | None
+    options: NormOptions
+    bias: Tensor | None = None
+
+
+def switch_of(norm: NormOptions | NormFormula) -> str:
+    """Its name in `patch` and in the reports."""
+    return "layer_norm" if norm.subtract_mean else "rms_norm"
 
 
 def _gate_activation(module: nn.Module, formula: NormFormula) -> str | None:
@@ -26,30 +39,44 @@ def _gate_activation(module: nn.Module, formula: NormFormula) -> str | None:
 
 @dataclass(frozen=True)
 class RmsNormSwap(Swap[NormFormula]):
+    """A norm that its model's author has written out, which may also be a LayerNorm without a bias."""
+
     saved_as = "rms_norm"
     with_scale: bool = True  #: the module's attribute, by which some classes have a weight or none
+    is_layer_norm: bool = field(default=False, compare=False)
+
+    @property
+    def switch(self) -> str:
+        return "layer_norm" if self.is_layer_norm else "rms_norm"
 
     def recognize(self, base: ModuleClass) -> NormFormula | Left:
         return examine_norm(base, self.with_scale).formula or Left("its forward is not a known norm")
 
     def attributes(self, base: ModuleClass, formula: NormFormula) -> dict[str, Function]:
-        plain, n_inputs = base.forward, 2 if formula.gated else 1
+        plain, n_inputs, kernel = base.forward, 2 if formula.gated else 1, switch_of(formula)
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
             activation = _gate_activation(self, formula)
             if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or base.forward is not plain:
-                skipped(self, "rms_norm", OTHER_CALL)
+                skipped(self, kernel, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             x, gate = inputs if formula.gated else (inputs[0], None)
             weight, options = formula.of(self, x.dtype, activation)
             try:
-                ran(self, "rms_norm", x, gate, weight)
+                ran(self, kernel, x, gate, weight)
                 return norm(x, weight, options, gate=gate)
             except ValueError:
-                skipped(self, "rms_norm", "only PyTorch broadcasts its shapes")
+                skipped(self, kernel, "only PyTorch broadcasts its shapes")
                 return plain(self, *inputs)
 
         return {"forward": forward}
+
+
+def _layer_norm_options(module: Any, x: Tensor | None, dtype: torch.dtype) -> NormOptions:
+    autocast_widens = x is not None and not x.is_cpu and dtype != torch.float64 and autocast_dtype(x.device)
+    return NormOptions(
+        module.eps, rounding="gemma", out_dtype=torch.float32 if autocast_widens else None, subtract_mean=True
+    )
 
 
 @dataclass(frozen=True)
@@ -67,10 +94,7 @@ class LayerNormSwap(Swap[None]):
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
             ran(self, "layer_norm", input, self.weight)
-            autocast_widens = not input.is_cpu and input.dtype != torch.float64 and autocast_dtype(input.device)
-            out_dtype = torch.float32 if autocast_widens else None
-            options = NormOptions(self.eps, rounding="gemma", out_dtype=out_dtype, subtract_mean=True)
-            return norm(input, self.weight, options, bias=self.bias)
+            return norm(input, self.weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
 
         return {"forward": forward}
 
@@ -87,16 +111,39 @@ def find_norm(module: nn.Module) -> Found:
         return formula
     if formula.activation_name and _gate_activation(module, formula) is None:
         return Left(f"no kernel has its gate's activation, {getattr(module, formula.activation_name)}")
-    return swap
+    return replace(swap, is_layer_norm=formula.subtract_mean)
 
 
-def fusable_norm(module: nn.Module, dtype: torch.dtype, width: int | None = None) -> Norm | str:
-    """What our RMSNorm would do to an input of that dtype and width, or why this module cannot be fused as one."""
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(swap_of(module), (RmsNormSwap, LayerNormSwap))
+
+
+def fusable_norm(
+    module: nn.Module, dtype: torch.dtype, width: int | None = None, *, may_center: bool = False
+) -> Norm | str:
+    """What our RMSNorm would do to an input of that dtype and width, or why this module cannot be fused as one.
+
+    With `may_center`, one that subtracts the mean is taken too.
+    """
     formula = fusable_facts(module, RmsNormSwap)
     if isinstance(formula, str):
-        return formula
+        return "is torch's LayerNorm" if isinstance(swap_of(module), LayerNormSwap) else formula
+    if formula.subtract_mean and not may_center:
+        return "subtracts the mean"
     if formula.gated:
         return "is gated"
     rms = formula.of(module, dtype)
     fits = rms.weight is None or width is None or rms.weight.shape == (width,)
     return rms if fits else "has a weight of another shape"
+
+
+def fusable_row_norm(module: Any, x: Tensor | None, dtype: torch.dtype) -> RowNorm | str:
+    """The same for torch's LayerNorm too. The input has that dtype, and x's shape and device if there is an x."""
+    if not isinstance(module, nn.LayerNorm) or not isinstance(swap_of(module), LayerNormSwap):
+        rms = fusable_norm(module, dtype, None if x is None else x.shape[-1], may_center=True)
+        return rms if isinstance(rms, str) else RowNorm(*rms)
+    if why_not := fusable_facts(module, LayerNormSwap):
+        return why_not
+    if x is not None and x.shape[-1:] != module.normalized_shape:
+        return "has another shape"
+    return RowNorm(module.weight, _layer_norm_options(module, x, dtype), module.bias)

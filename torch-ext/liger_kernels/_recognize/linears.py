@@ -128,6 +128,14 @@ def fusable_mlp(module: nn.Module, activation: str, *, packed: bool = False) -> 
     return down if isinstance(down, str) else MLP(gate_up, down, activation)
 
 
+def has_bias(projection: Projection) -> bool:
+    """For what `fusable_projection` gives."""
+    if isinstance(projection, Lora):
+        biases = (*projection.base.biases, *(adapter.bias for adapter in projection.adapters))
+        return any(bias is not None for bias in biases)
+    return not isinstance(projection, Dense) or any(bias is not None for bias in projection.biases)
+
+
 def _probe(cls: ModuleClass) -> str | None:
     """With its bias or without."""
     x, weight, bias = noise(2, 3, 8), noise(5, 8, seed=1), noise(5, seed=2)

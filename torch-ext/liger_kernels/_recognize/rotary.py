@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Literal, NamedTuple
 
 import torch
@@ -40,6 +41,8 @@ class TableFormula(NamedTuple):
     partial: bool = False  #: whether it lets the channels beyond the tables pass
     dtypes: DtypeRule = "promoted"
     default_axis: int = 1
+    trailing: bool = False  #: whether the channels that pass are the first
+    regroups: bool = False
 
     def tables(self, cos: Tensor, sin: Tensor) -> Pair:
         return (cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]) if self.first_halves else (cos, sin)
@@ -55,7 +58,27 @@ class TableFormula(NamedTuple):
             k_dtype = q_dtype
         rotary_dim = cos.shape[-1] * (1 + self.per_pair) if self.partial else size
         head_axis = self.default_axis if axis is None else axis
-        return RopeOptions(q_dtype, k_dtype, head_axis, rotary_dim, self.per_pair, self.interleaved, self.reverse)
+        return self.with_sizes(q_dtype, k_dtype, head_axis, rotary_dim)
+
+    def with_sizes(self, q_dtype: torch.dtype, k_dtype: torch.dtype, head_axis: int, rotary_dim: int) -> RopeOptions:
+        return RopeOptions(
+            q_dtype,
+            k_dtype,
+            head_axis,
+            rotary_dim,
+            self.per_pair,
+            self.interleaved,
+            self.reverse,
+            trailing=self.trailing,
+            regroups=self.regroups,
+        )
+
+
+class OneTensorFormula(NamedTuple):
+    """Gemma 4's and DeepSeek V4's `function(x, cos, sin)`, perhaps with an `unsqueeze_dim`."""
+
+    rotation: TableFormula
+    parameters: tuple[str, ...]  #: the names of those three
 
 
 class SectionFormula(NamedTuple):
@@ -70,7 +93,7 @@ class ComplexFormula(NamedTuple):
     heads_first: bool
 
 
-RotaryFormula = TableFormula | SectionFormula | ComplexFormula
+RotaryFormula = TableFormula | OneTensorFormula | SectionFormula | ComplexFormula
 
 
 class _Shape(NamedTuple):
@@ -106,9 +129,7 @@ def _agrees_on_tables(function: Function, leading: Sequence[object], shape: _Sha
     except RuntimeError:  # a table of another width
         return False
     cos, sin = formula.tables(trial.cos, trial.sin)
-    options = RopeOptions(
-        FP32, FP32, shape.head_axis, shape.rotary_dim, formula.per_pair, formula.interleaved, formula.reverse
-    )
+    options = formula.with_sizes(FP32, FP32, shape.head_axis, shape.rotary_dim)
     pairs = zip(trial.got, reference(trial.q, trial.k, cos, sin, options), (trial.q, trial.k), strict=True)
     return all(same(got, want, x, trial.cos, trial.sin) for got, want, x in pairs)
 
@@ -130,9 +151,11 @@ def _probe_tables(function: Function, *leading: object) -> TableFormula | None:
         first, second = _Shape(head_axis=-2, batch=(2,)), _Shape(head_axis=-2, batch=(), size=32, rotary_dim=32)
     agrees = functools.partial(_agrees_on_tables, function, leading)
     candidates = (
-        TableFormula(first_halves=first_halves, per_pair=per_pair, interleaved=interleaved, reverse=reverse)
-        for first_halves, per_pair, interleaved, reverse in itertools.product((False, True), repeat=4)
-        if per_pair or not first_halves
+        TableFormula(
+            first_halves=first_halves, per_pair=per_pair, interleaved=interleaved, reverse=reverse, regroups=regroups
+        )
+        for regroups, first_halves, per_pair, interleaved, reverse in itertools.product((False, True), repeat=5)
+        if (per_pair or not first_halves) and ((per_pair and interleaved) or not regroups)
     )
     formula = next((each for each in candidates if agrees(first, each) and agrees(second, each)), None)
     if formula is None:
@@ -142,8 +165,11 @@ def _probe_tables(function: Function, *leading: object) -> TableFormula | None:
     if rule is None:
         raise UnknownForward(OTHER_DTYPE)
     axis = -2 if axis_parameter is None else axis_parameter.default
+    wider = first._replace(size=20, rotary_dim=8)
+    leading_turn, trailing_turn = agrees(wider, formula), agrees(wider, formula._replace(trailing=True))
     return formula._replace(
-        partial=agrees(first._replace(size=20, rotary_dim=8), formula),
+        partial=leading_turn or trailing_turn,
+        trailing=trailing_turn,
         dtypes=rule,
         default_axis=axis if isinstance(axis, int) else 1,
     )
@@ -190,6 +216,15 @@ def _probe_complex(function: Function) -> ComplexFormula | None:
     return None
 
 
+def _probe_one_tensor(function: Function) -> OneTensorFormula | None:
+    def on_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **named: int) -> Pair:
+        return function(q, cos, sin, **named), function(k, cos, sin, **named)
+
+    signature = vars(on_both)["__signature__"] = inspect.signature(function)  # which has the default axis
+    rotation = _probe_tables(on_both)
+    return None if rotation is None else OneTensorFormula(rotation, tuple(signature.parameters)[:3])
+
+
 def _probe_function(function: Function) -> RotaryFormula | None:
     names = list(inspect.signature(function).parameters)
     if names[4:5] == ["mrope_section"]:
@@ -202,4 +237,6 @@ def rotary_formula(function: object) -> RotaryFormula | None:
     """For whatever a model's code calls as its rotary function."""
     if isinstance(function, nn.Module):  # a hook of the kernels package
         function = original_function(type(function))
-    return examine(_probe_function, function).formula
+    if not isinstance(function, FunctionType):
+        return None
+    return examine(_probe_function, function).formula or examine(_probe_one_tensor, function).formula

@@ -35,20 +35,22 @@ class _Grads(NamedTuple):
 
 @dataclass
 class NormQKV(Node[_Inputs, _Saved]):
-    """x is also the first output, so that the residual's gradient comes here to be added in the norm's kernel."""
+    """`as_residual` makes x the first output, so that the norm's kernel adds x's other gradient."""
 
     options: NormOptions
+    as_residual: bool
 
     def forward(self, inputs: _Inputs) -> tuple[tuple[Tensor, ...], _Saved]:
         normed = norm_passes.forward(inputs.x, inputs.norm_weight, self.options, keep_stats=True)
         qkv = inputs.qkv.prepare(normed.output)
         # Autograd would not let the caller change an output in place if that were a view.
         outputs = [y.detach() if rt.private.is_view(y) else y for y in qkv.outputs(normed.output)]
-        return (inputs.x, *outputs), _Saved(inputs.x, inputs.norm_weight, normed.stats, qkv)
+        saved = _Saved(inputs.x, inputs.norm_weight, normed.stats, qkv)
+        return (inputs.x, *outputs) if self.as_residual else tuple(outputs), saved
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
-        residual_grad, *qkv_grads = output_grads
-        qkv_grads = [as_rows(grad) for grad in qkv_grads]
+        residual_grad, of_layers = (output_grads[0], output_grads[1:]) if self.as_residual else (None, output_grads)
+        qkv_grads = [as_rows(grad) for grad in of_layers]
         of_norm = norm_passes.backward(
             NormSaved(saved.x, saved.norm_weight, saved.norm_stats),
             saved.qkv.input_grad(qkv_grads),
@@ -59,12 +61,16 @@ class NormQKV(Node[_Inputs, _Saved]):
         return _Grads(of_norm.input, of_norm.weight, qkv=saved.qkv.parameter_grads(of_norm.recomputed, qkv_grads))
 
 
-def norm_qkv(x: Tensor, rms: Norm, qkv: Projection) -> tuple[Tensor, ...]:
-    """x, to serve as the residual from here on, then each linear layer's output for the norm of x."""
+def norm_qkv(x: Tensor, rms: Norm, qkv: Projection, *, as_residual: bool = True) -> tuple[Tensor, ...]:
+    """x, to serve as the residual from here on, then each linear layer's output for the norm of x.
+
+    Without `as_residual`, the node expects no other gradient for x, and the first result is x itself.
+    """
     if not gains_from_node(x, (rms.weight,), (qkv,)):
         return x, *qkv.forward(norm(x, rms.weight, rms.options))
     dtype = rt.autocast_dtype(x.device)
-    node = NormQKV(feeding_matmuls(rms.options, dtype))
+    node = NormQKV(feeding_matmuls(rms.options, dtype), as_residual)
     if dtype is not None:
         qkv = qkv.autocast(dtype, input_dtype=rms.options.out_dtype or x.dtype)
-    return node(_Inputs(x, rms.weight, qkv))
+    outputs = node(_Inputs(x, rms.weight, qkv))
+    return outputs if as_residual else (x, *outputs)

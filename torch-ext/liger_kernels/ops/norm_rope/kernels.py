@@ -1,27 +1,64 @@
-"""RMSNorm of each head and half-split RoPE in one pass, forward or backward. A program takes one token at a time.
+"""RMSNorm of each head and RoPE in one pass, forward or backward. A program takes one token at a time.
 
-A head is three tiles: the two halves that turn, and the channels beyond them.
+A head is three tiles: the first channels of the pairs that turn, their second ones, and the channels that do not turn.
 """
 
 from ..._runtime import jit, tl
 from .._shared.tile_access import load, store
+from ..rope.kernels import split_load
 
 
 @jit
-def _load_head(P, live, HALF: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr):
-    pairs, rest = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
-    mask = live & (pairs < HALF)
-    third = load(P + rest, live & (rest < SIZE)) if 2 * HALF < SIZE else 0.0
-    return load(P + pairs, mask), load(P + HALF + pairs, mask), third
+def _load_pairs(P, live, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    if INTERLEAVED:
+        first, second = split_load(P, live, tl.arange(0, 2 * PAIRS)[None, :], 2 * HALF)
+    else:
+        pairs = tl.arange(0, PAIRS)[None, :]
+        mask = live & (pairs < HALF)
+        first, second = load(P + pairs, mask), load(P + HALF + pairs, mask)
+    return first, second
 
 
 @jit
-def _store_head(P, a, b, c, live, HALF: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr):
-    pairs, rest = tl.arange(0, PAIRS)[None, :], 2 * HALF + tl.arange(0, REST)[None, :]
-    store(P + pairs, a, live & (pairs < HALF))
-    store(P + HALF + pairs, b, live & (pairs < HALF))
+def _load_head(
+    P,
+    live,
+    HALF: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    rest = tl.arange(0, REST)[None, :]
+    third = load(P + (0 if START > 0 else 2 * HALF) + rest, live & (rest < SIZE - 2 * HALF)) if 2 * HALF < SIZE else 0.0
+    first, second = _load_pairs(P + START, live, HALF, PAIRS, INTERLEAVED)
+    return first, second, third
+
+
+@jit
+def _store_head(
+    P,
+    a,
+    b,
+    c,
+    live,
+    HALF: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    pairs, rest = tl.arange(0, PAIRS)[None, :], tl.arange(0, REST)[None, :]
+    if INTERLEAVED:
+        channels = tl.arange(0, 2 * PAIRS)[None, :]
+        store(P + START + channels, tl.interleave(a, b), live & (channels < 2 * HALF))
+    else:
+        store(P + START + pairs, a, live & (pairs < HALF))
+        store(P + START + HALF + pairs, b, live & (pairs < HALF))
     if 2 * HALF < SIZE:
-        store(P + rest, c, live & (rest < SIZE))
+        store(P + (0 if START > 0 else 2 * HALF) + rest, c, live & (rest < SIZE - 2 * HALF))
 
 
 @jit
@@ -57,17 +94,19 @@ def _heads(
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):
     for first in range(0, HEADS, ROWS):
         heads = first + tl.arange(0, ROWS)[:, None]
         live, at = heads < HEADS, heads.to(tl.int64)
-        x1, x2, x3 = _load_head(X + at * x_stride, live, HALF, SIZE, PAIRS, REST)
+        x1, x2, x3 = _load_head(X + at * x_stride, live, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
         # The floor keeps the rows beyond the last head finite when eps is 0.
         rstd = tl.rsqrt(_head_mean(x1 * x1 + x2 * x2, x3 * x3, HALF, SIZE) + tl.maximum(eps, 1e-37))
         x1, x2, x3 = x1 * rstd, x2 * rstd, x3 * rstd
         if BACKWARD:
-            d1, d2, g3 = _load_head(DY + at * dy_stride, live, HALF, SIZE, PAIRS, REST)
+            d1, d2, g3 = _load_head(DY + at * dy_stride, live, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
             g1, g2 = d1 * cos1 + d2 * sin2, d2 * cos2 - d1 * sin1
             dw1, dw2 = dw1 + g1 * x1, dw2 + g2 * x2
             if 2 * HALF < SIZE:
@@ -78,14 +117,27 @@ def _heads(
         else:
             x1, x2 = x1 * w1, x2 * w2
             y1, y2, y3 = x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, x3 * w3
-        _store_head(OUT + at * out_stride, y1, y2, y3, live, HALF, SIZE, PAIRS, REST)
+        _store_head(OUT + at * out_stride, y1, y2, y3, live, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
     return dw1, dw2, dw3
 
 
 @jit
-def _weights(W, offset, HALF: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr):
-    w1, w2, w3 = _load_head(W, tl.arange(0, 1)[:, None] < 1, HALF, SIZE, PAIRS, REST)
-    return w1 + offset, w2 + offset, w3 + offset
+def _weights(
+    W,
+    offset,
+    HALF: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    if W is None:
+        w1, w2, w3 = 1.0, 1.0, 1.0
+    else:
+        w1, w2, w3 = _load_head(W, tl.arange(0, 1)[:, None] < 1, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
+        w1, w2, w3 = w1 + offset, w2 + offset, w3 + offset
+    return w1, w2, w3
 
 
 @jit
@@ -94,9 +146,20 @@ def _zeros(ROWS: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr):
 
 
 @jit
-def _store_share(P, a, b, c, HALF: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr):
+def _store_share(
+    P,
+    a,
+    b,
+    c,
+    HALF: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    REST: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
     a, b, c = tl.sum(a, 0, keep_dims=True), tl.sum(b, 0, keep_dims=True), tl.sum(c, 0, keep_dims=True)
-    _store_head(P, a, b, c, tl.arange(0, 1)[:, None] < 1, HALF, SIZE, PAIRS, REST)
+    _store_head(P, a, b, c, tl.arange(0, 1)[:, None] < 1, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
 
 
 @jit
@@ -147,22 +210,28 @@ def norm_rope_kernel(
     K_ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """With DQ and DK, the backward. A program's shares of the two weights' gradients go to two rows of PARTS."""
+    """With DQ and DK, the backward. A program's share of each weight's gradient goes to a row of PARTS."""
     BACKWARD: tl.constexpr = DQ is not None
-    qw1, qw2, qw3 = _weights(Q_WEIGHT, offset, HALF, SIZE, PAIRS, REST)
-    kw1, kw2, kw3 = _weights(K_WEIGHT, offset, HALF, SIZE, PAIRS, REST)
+    qw1, qw2, qw3 = _weights(Q_WEIGHT, offset, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
+    kw1, kw2, kw3 = _weights(K_WEIGHT, offset, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
     dqw1, dqw2, dqw3 = _zeros(Q_ROWS, PAIRS, REST)
     dkw1, dkw2, dkw3 = _zeros(K_ROWS, PAIRS, REST)
     pairs = tl.arange(0, PAIRS)[None, :]
     for token in tl.range(tl.program_id(0), n_tokens, tl.num_programs(0), num_stages=STAGES):
         batch, step = tl.cast(token // n_steps, tl.int64), tl.cast(token % n_steps, tl.int64)
-        cos, sin = COS + batch * cos_batch + step * cos_step + pairs, SIN + batch * sin_batch + step * sin_step + pairs
-        cos1, sin1 = load(cos, pairs < HALF), load(sin, pairs < HALF)
-        cos2, sin2 = cos1, sin1
-        if not PER_PAIR:
-            cos2, sin2 = load(cos + HALF, pairs < HALF), load(sin + HALF, pairs < HALF)
+        cos, sin = COS + batch * cos_batch + step * cos_step, SIN + batch * sin_batch + step * sin_step
+        if INTERLEAVED and not PER_PAIR:
+            cos1, cos2 = _load_pairs(cos, tl.arange(0, 1)[:, None] < 1, HALF, PAIRS, INTERLEAVED)
+            sin1, sin2 = _load_pairs(sin, tl.arange(0, 1)[:, None] < 1, HALF, PAIRS, INTERLEAVED)
+        else:
+            cos1, sin1 = load(cos + pairs, pairs < HALF), load(sin + pairs, pairs < HALF)
+            cos2, sin2 = cos1, sin1
+            if not PER_PAIR:
+                cos2, sin2 = load(cos + HALF + pairs, pairs < HALF), load(sin + HALF + pairs, pairs < HALF)
         dqw1, dqw2, dqw3 = _heads(
             Q + batch * q_batch + step * q_step,
             DQ + batch * dq_batch + step * dq_step if BACKWARD else Q,
@@ -187,6 +256,8 @@ def norm_rope_kernel(
             SIZE,
             PAIRS,
             REST,
+            START,
+            INTERLEAVED,
             BACKWARD,
         )
         dkw1, dkw2, dkw3 = _heads(
@@ -213,9 +284,14 @@ def norm_rope_kernel(
             SIZE,
             PAIRS,
             REST,
+            START,
+            INTERLEAVED,
             BACKWARD,
         )
     if PARTS is not None:
         share = PARTS + tl.program_id(0).to(tl.int64) * SIZE
-        _store_share(share, dqw1, dqw2, dqw3, HALF, SIZE, PAIRS, REST)
-        _store_share(share + tl.num_programs(0).to(tl.int64) * SIZE, dkw1, dkw2, dkw3, HALF, SIZE, PAIRS, REST)
+        if Q_WEIGHT is not None:
+            _store_share(share, dqw1, dqw2, dqw3, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
+            share += tl.num_programs(0).to(tl.int64) * SIZE
+        if K_WEIGHT is not None:
+            _store_share(share, dkw1, dkw2, dkw3, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ... import _runtime as rt
-from ..rope.heads import is_transposed
+from ..norm.reference import Norm
+from ..rope.heads import is_transposed, without_heads
 from ..rope.op import batched_tables
 from ..rope.reference import Pair, RopeOptions
 from .passes import backward, forward
@@ -27,7 +28,7 @@ class _NormRope(torch.autograd.Function):
     def forward(ctx: rt.Context[_State], options: NormRopeOptions, transposed: bool, *tensors: Tensor) -> Pair:
         inputs = NormRopeInputs(*tensors)
         ctx.save_for_backward(*tensors)
-        ctx.state = _State(options, transposed, inputs.q_weight.requires_grad or inputs.k_weight.requires_grad)
+        ctx.state = _State(options, transposed, rt.wants_grad(inputs.q_weight) or rt.wants_grad(inputs.k_weight))
         return forward(inputs, options, transposed)
 
     @staticmethod
@@ -39,7 +40,7 @@ class _NormRope(torch.autograd.Function):
 
 
 def _fits_kernel(q: Tensor, rope: RopeOptions) -> bool:
-    return q.dim() >= 3 and 0 < q.shape[-1] <= _MAX_SIZE and not (rope.interleaved or rope.reverse)
+    return q.dim() >= 3 and 0 < q.shape[-1] <= _MAX_SIZE and not (rope.regroups or rope.reverse)
 
 
 def norm_and_rotate(inputs: NormRopeInputs, options: NormRopeOptions) -> Pair:
@@ -47,13 +48,20 @@ def norm_and_rotate(inputs: NormRopeInputs, options: NormRopeOptions) -> Pair:
     route = rt.route(*inputs)
     learns_tables = route == rt.AUTOGRAD and (inputs.cos.requires_grad or inputs.sin.requires_grad)
     if route == rt.REFERENCE or learns_tables or not _fits_kernel(inputs.q, options.rope):
-        check(inputs, options)
+        check(*inputs, options)
         return reference(inputs, options)
     if is_dynamo_compiling():
-        check(inputs, options)
+        check(*inputs, options)
     if route == rt.AUTOGRAD:
         return rt.apply(_NormRope, options, is_transposed(inputs.q), *inputs)
     return forward(inputs, options, is_transposed(inputs.q))
+
+
+def norm_and_rotate_one(x: Tensor, rms: Norm, cos: Tensor, sin: Tensor, rope: RopeOptions) -> Tensor:
+    """`norm_and_rotate` of a q alone."""
+    inputs = NormRopeInputs(x, without_heads(x, rope.head_axis), cos, sin, rms.weight, None)
+    turned, _ = norm_and_rotate(inputs, NormRopeOptions(rope, rms.options.eps, rms.options.weight_offset))
+    return turned
 
 
 def rms_norm_rope(

@@ -39,8 +39,8 @@ def _plan(
     k: Layout,
     cos: Layout,
     sin: Layout,
-    q_weight: Layout,
-    k_weight: Layout,
+    q_weight: Layout | None,
+    k_weight: Layout | None,
     dq: Layout | None,
     dk: Layout | None,
     options: NormRopeOptions,
@@ -48,7 +48,7 @@ def _plan(
     weight_grads: bool = False,
 ) -> _Plan:
     """With dq and dk, for the backward."""
-    check((q, k, cos, sin, q_weight, k_weight), options)
+    check(q, k, cos, sin, q_weight, k_weight, options)
     rope = options.rope
     results = HeadFormat(q.dtype, k.dtype, transposed) if dq else HeadFormat(rope.q_dtype, rope.k_dtype, transposed)
     head_axis = rope.head_axis % len(q.shape)
@@ -59,7 +59,8 @@ def _plan(
     read = rt.widest_itemsize(q, k, dq, dk) * (2 if dq else 1)
     streamed = 2 * (read + max(results.q_dtype.itemsize, results.k_dtype.itemsize))
     pattern = rt.Pattern.HEAD_SUMS if dq else rt.Pattern.NORMED_HEADS
-    tiles = rt.plan_tiles(rt.chip(q.device), pattern, width, streamed=streamed, fp32_values=12 if dq else 4)
+    fp32_values = (12 if dq else 4) + 2 * rope.interleaved
+    tiles = rt.plan_tiles(rt.chip(q.device), pattern, width, streamed=streamed, fp32_values=fp32_values)
     rows = max(1, tiles.rows * tiles.cols // rt.ceil_pow2(width))
     q_rows, k_rows = min(rows, rt.ceil_pow2(shape.q_heads)), min(rows, rt.ceil_pow2(shape.k_heads))
     if not dq:
@@ -88,6 +89,8 @@ def _plan(
         K_ROWS=k_rows,
         PAIRS=pairs,
         REST=rest,
+        START=rope.first_channel(shape.size),
+        INTERLEAVED=rope.interleaved,
         STAGES=tiles.stages,
     )
     sum_parts = plan_sum_of_parts(q.device, n_parts=launch.programs, width=shape.size) if weight_grads else None

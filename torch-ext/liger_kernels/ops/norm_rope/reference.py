@@ -19,18 +19,25 @@ class NormRopeInputs(NamedTuple):
     k: Tensor
     cos: Tensor
     sin: Tensor
-    q_weight: Tensor
-    k_weight: Tensor
+    q_weight: Tensor | None
+    k_weight: Tensor | None
 
 
 class NormRopeOptions(NamedTuple):
     rope: RopeOptions
     eps: float
-    weight_offset: float
+    weight_offset: float  #: added to each weight that is not None
 
 
-def check(inputs: tuple[rt.TensorLike, ...], options: NormRopeOptions) -> None:
-    q, k, cos, sin, q_weight, k_weight = inputs
+def check(
+    q: rt.TensorLike,
+    k: rt.TensorLike,
+    cos: rt.TensorLike,
+    sin: rt.TensorLike,
+    q_weight: rt.TensorLike | None,
+    k_weight: rt.TensorLike | None,
+    options: NormRopeOptions,
+) -> None:
     rope.check(q, k, cos, sin, options.rope)
     rt.check_floats(q=q, q_weight=q_weight, k_weight=k_weight)
     rt.check_shape(q.shape[-1:], q_weight=q_weight, k_weight=k_weight)
@@ -40,6 +47,10 @@ def check(inputs: tuple[rt.TensorLike, ...], options: NormRopeOptions) -> None:
 
 def reference(inputs: NormRopeInputs, options: NormRopeOptions) -> Pair:
     wide = at_least_fp32(torch.promote_types(inputs.q.dtype, inputs.k.dtype))
-    unrounded = NormOptions(options.eps, options.weight_offset, rounding="gemma", out_dtype=wide)
-    q, k = norm(inputs.q, inputs.q_weight, unrounded), norm(inputs.k, inputs.k_weight, unrounded)
+
+    def unrounded(x: Tensor, weight: Tensor | None) -> Tensor:
+        offset = 0.0 if weight is None else options.weight_offset
+        return norm(x, weight, NormOptions(options.eps, offset, rounding="gemma", out_dtype=wide))
+
+    q, k = unrounded(inputs.q, inputs.q_weight), unrounded(inputs.k, inputs.k_weight)
     return rotate(q, k, inputs.cos, inputs.sin, options.rope)

@@ -31,6 +31,15 @@ def is_transposed(q: Tensor) -> bool:
     return bool(strides[-3] < strides[-2])
 
 
+def without_heads(q: Tensor, head_axis: int) -> Tensor:
+    """A k for a q that turns by itself."""
+    shape = list(q.shape)
+    if not isinstance(head_axis, int) or not -len(shape) <= head_axis < len(shape):
+        raise ValueError(f"unsqueeze_dim must be the axis of the heads, not {head_axis!r}")
+    shape[head_axis] = 0
+    return q.new_empty(shape)
+
+
 def head_shape(q: Layout, k: Layout, head_axis: int) -> HeadShape:
     batch, steps, size = (1, *without(q.shape, head_axis))[-3:]  # the batch may be left out
     return HeadShape(batch * steps, steps, q_heads=q.shape[head_axis], k_heads=k.shape[head_axis], size=size)

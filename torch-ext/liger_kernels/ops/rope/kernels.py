@@ -5,7 +5,7 @@ from .._shared.tile_access import load, store
 
 
 @jit
-def _split_load(POINTERS, live, channels, bound):
+def split_load(POINTERS, live, channels, bound):
     """Neighbouring channels as two tiles. A strided load would fall off Ascend's vector unit."""
     both = load(POINTERS + channels, live & (channels < bound))
     return tl.split(tl.reshape(both, (both.shape[0], both.shape[1] // 2, 2)))
@@ -38,6 +38,7 @@ def _turn(
     ROWS: tl.constexpr,
     HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    OUT_INTERLEAVED: tl.constexpr,
 ):
     for first in range(0, HEADS, ROWS):
         heads = first + tl.arange(0, ROWS)[:, None]
@@ -45,11 +46,11 @@ def _turn(
         source, target = X + heads.to(tl.int64) * x_stride, OUT + heads.to(tl.int64) * out_stride
         mask = live & (pairs < HALF)
         if INTERLEAVED:
-            x1, x2 = _split_load(source, live, channels, 2 * HALF)
+            x1, x2 = split_load(source, live, channels, 2 * HALF)
         else:
             x1, x2 = load(source + pairs, mask), load(source + HALF + pairs, mask)
         y1, y2 = x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2
-        if INTERLEAVED:
+        if OUT_INTERLEAVED:
             store(target + channels, tl.interleave(y1, y2), live & (channels < 2 * HALF))
         else:
             store(target + pairs, y1, mask)
@@ -57,7 +58,7 @@ def _turn(
 
 
 @jit
-def _pass_on(
+def copy_channels(
     X,
     OUT,
     x_stride,
@@ -68,6 +69,7 @@ def _pass_on(
     SIZE: tl.constexpr,
     COLS: tl.constexpr,
 ):
+    """Those from START to SIZE, of each of a token's heads."""
     for first in range(0, HEADS, ROWS):
         heads = first + tl.arange(0, ROWS)[:, None]
         for start in range(START, SIZE, COLS):
@@ -164,10 +166,12 @@ def rope_kernel(
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    START: tl.constexpr,
     HALF: tl.constexpr,
     SECOND: tl.constexpr,
     THIRD: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    OUT_INTERLEAVED: tl.constexpr,
     PER_PAIR: tl.constexpr,
     REVERSE: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -179,7 +183,7 @@ def rope_kernel(
     K_STEPS: tl.constexpr,
     DENSE: tl.constexpr,
 ):
-    """The first 2 * HALF of a head's SIZE channels turn. Without SIN, COS holds complex numbers.
+    """From START on, 2 * HALF of a head's SIZE channels turn. Without SIN, COS holds complex numbers.
 
     With Q_STEPS, which is for Llama's rotation alone, a tile has that many tokens and its heads are copied whole.
     """
@@ -209,31 +213,32 @@ def rope_kernel(
             REVERSE,
             BACKWARD,
         )
-        _turn_whole_heads(
-            K,
-            K_OUT,
-            COS,
-            SIN,
-            n_tokens,
-            n_steps,
-            k_batch,
-            k_step,
-            k_head,
-            k_out_batch,
-            k_out_step,
-            k_out_head,
-            cos_batch,
-            cos_step,
-            sin_batch,
-            sin_step,
-            K_HEADS,
-            SIZE,
-            K_STEPS,
-            K_ROWS,
-            DENSE,
-            REVERSE,
-            BACKWARD,
-        )
+        if K_HEADS > 0:
+            _turn_whole_heads(
+                K,
+                K_OUT,
+                COS,
+                SIN,
+                n_tokens,
+                n_steps,
+                k_batch,
+                k_step,
+                k_head,
+                k_out_batch,
+                k_out_step,
+                k_out_head,
+                cos_batch,
+                cos_step,
+                sin_batch,
+                sin_step,
+                K_HEADS,
+                SIZE,
+                K_STEPS,
+                K_ROWS,
+                DENSE,
+                REVERSE,
+                BACKWARD,
+            )
     else:
         for token in tl.range(tl.program_id(0), n_tokens, tl.num_programs(0), num_stages=STAGES):
             batch, step = tl.cast(token // n_steps, tl.int64), tl.cast(token % n_steps, tl.int64)
@@ -244,13 +249,13 @@ def rope_kernel(
                 pairs, channels = start + tl.arange(0, COLS // 2)[None, :], 2 * start + tl.arange(0, COLS)[None, :]
                 one_row = tl.arange(0, 1)[:, None] < 1
                 if SIN is None:
-                    cos1, sin1 = _split_load(cos, one_row, channels, 2 * HALF)
+                    cos1, sin1 = split_load(cos, one_row, channels, 2 * HALF)
                     cos2, sin2 = cos1, sin1
                 else:
                     sin = SIN + batch * sin_batch + step * sin_step
                     if INTERLEAVED and not PER_PAIR:
-                        cos1, cos2 = _split_load(cos, one_row, channels, 2 * HALF)
-                        sin1, sin2 = _split_load(sin, one_row, channels, 2 * HALF)
+                        cos1, cos2 = split_load(cos, one_row, channels, 2 * HALF)
+                        sin1, sin2 = split_load(sin, one_row, channels, 2 * HALF)
                     else:
                         cos1 = _angles(cos, pairs, cos_axis, HALF, SECOND, THIRD)
                         sin1 = _angles(sin, pairs, sin_axis, HALF, SECOND, THIRD)
@@ -263,8 +268,8 @@ def rope_kernel(
                 if REVERSE:
                     sin1, sin2 = -sin1, -sin2
                 _turn(
-                    q,
-                    q_out,
+                    q + START,
+                    q_out + START,
                     q_head,
                     q_out_head,
                     pairs,
@@ -277,10 +282,11 @@ def rope_kernel(
                     Q_ROWS,
                     HALF,
                     INTERLEAVED,
+                    OUT_INTERLEAVED,
                 )
                 _turn(
-                    k,
-                    k_out,
+                    k + START,
+                    k_out + START,
                     k_head,
                     k_out_head,
                     pairs,
@@ -293,7 +299,11 @@ def rope_kernel(
                     K_ROWS,
                     HALF,
                     INTERLEAVED,
+                    OUT_INTERLEAVED,
                 )
-            if 2 * HALF < SIZE:
-                _pass_on(q, q_out, q_head, q_out_head, Q_HEADS, Q_ROWS, 2 * HALF, SIZE, COLS)
-                _pass_on(k, k_out, k_head, k_out_head, K_HEADS, K_ROWS, 2 * HALF, SIZE, COLS)
+            if START > 0:
+                copy_channels(q, q_out, q_head, q_out_head, Q_HEADS, Q_ROWS, 0, START, COLS)
+                copy_channels(k, k_out, k_head, k_out_head, K_HEADS, K_ROWS, 0, START, COLS)
+            elif 2 * HALF < SIZE:
+                copy_channels(q, q_out, q_head, q_out_head, Q_HEADS, Q_ROWS, 2 * HALF, SIZE, COLS)
+                copy_channels(k, k_out, k_head, k_out_head, K_HEADS, K_ROWS, 2 * HALF, SIZE, COLS)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ... import _runtime as rt
-from .heads import HeadFormat, is_transposed
+from .heads import HeadFormat, is_transposed, without_heads
 from .passes import backward, forward
 from .reference import Pair, RopeOptions, check, reference
 
@@ -53,6 +53,12 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, options: RopeO
     if route == rt.AUTOGRAD:
         return rt.apply(_Rope, q, k, cos, sin, options, is_transposed(q))
     return forward(q, k, cos, sin, options, is_transposed(q))
+
+
+def rotate_one(x: Tensor, cos: Tensor, sin: Tensor | None, options: RopeOptions) -> Tensor:
+    """`rotate` of a q alone."""
+    turned, _ = rotate(x, without_heads(x, options.head_axis), cos, sin, options)
+    return turned
 
 
 def promoted(dtype: torch.dtype, cos: Tensor, sin: Tensor) -> torch.dtype:

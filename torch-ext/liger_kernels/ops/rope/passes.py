@@ -56,7 +56,7 @@ def _plan_whole_heads(chip: rt.Chip, shape: HeadShape, strides: dict[str, int], 
     if shape.size not in _WHOLE_HEAD_SIZES or not all(steps):
         return None
     q_tiles = _plan_head_tiles(chip, shape.q_heads, shape.size, itemsize)
-    k_tiles = _plan_head_tiles(chip, shape.k_heads, shape.size, itemsize)
+    k_tiles = _plan_head_tiles(chip, shape.k_heads, shape.size, itemsize) if shape.k_heads else q_tiles
     if q_tiles is None or k_tiles is None:
         return None
     counts = {
@@ -70,6 +70,7 @@ def _plan_whole_heads(chip: rt.Chip, shape: HeadShape, strides: dict[str, int], 
     is_dense = all(
         strides[f"{name}_step"] == count * shape.size and (count == 1 or strides[f"{name}_head"] == shape.size)
         for name, count in counts.items()
+        if count
     )
     return _HeadTiles(q_tiles.cols // shape.size, k_tiles.cols // shape.size, q_tiles.rows, k_tiles.rows, is_dense)
 
@@ -114,10 +115,12 @@ def _plan(
         Q_HEADS=shape.q_heads,
         K_HEADS=shape.k_heads,
         SIZE=shape.size,
+        START=options.first_channel(shape.size),
         HALF=half,
         SECOND=half if options.time_pairs is None else options.time_pairs,
         THIRD=half if options.time_pairs is None else options.time_pairs + options.height_pairs,
-        INTERLEAVED=options.interleaved,
+        INTERLEAVED=options.interleaved and not (options.regroups and backward),
+        OUT_INTERLEAVED=options.interleaved and (backward or not options.regroups),
         PER_PAIR=options.per_pair,
         REVERSE=options.reverse,
         BACKWARD=backward,

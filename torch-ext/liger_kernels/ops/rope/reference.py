@@ -23,6 +23,13 @@ class RopeOptions(NamedTuple):
     #: A multimodal table is three: time, height and width. These count the pairs that follow the first two.
     time_pairs: int | None = None
     height_pairs: int = 0
+    trailing: bool = False  #: whether the channels that turn are a head's last, not its first
+    #: For interleaved pairs with one angle each: whether the result has their first channels, then their second.
+    regroups: bool = False
+
+    def first_channel(self, size: int) -> int:
+        """Of those that turn, in a head of this size."""
+        return size - self.rotary_dim if self.trailing else 0
 
 
 def without(values: Sequence[int], axis: int) -> tuple[int, ...]:
@@ -45,6 +52,8 @@ def check(
         raise ValueError(f"k must have q's shape {tuple(q.shape)}, its heads aside, not {tuple(k.shape)}")
     if not isinstance(rotary_dim, (int, torch.SymInt)) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
         raise ValueError(f"rotary_dim, by default cos's width, must be even and at most q's {size}, not {rotary_dim!r}")
+    if options.regroups and not (options.interleaved and options.per_pair):
+        raise ValueError("regroups is for interleaved pairs, with tables that have a value for each pair")
     width = rotary_dim // 2 if options.per_pair and sin is not None else rotary_dim
     lead = () if options.time_pairs is None else (3,)
     got = tuple(cos.shape)
@@ -82,10 +91,12 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, opti
         cos, sin = _paired_channels(cos, options)
     cos1, cos2 = for_each_channel(cos)
     sin1, sin2 = for_each_channel(-sin if options.reverse else sin)
-    x1, x2 = _paired_channels(x.to(wide), options)
+    start = options.first_channel(x.shape[-1])
+    x1, x2 = _paired_channels(x[..., start:].to(wide), options)
     turned = (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
-    y = torch.stack(turned, -1).flatten(-2) if options.interleaved else torch.cat(turned, -1)
-    return torch.cat((y.to(dtype), x[..., options.rotary_dim :].to(dtype)), -1)  # the only rounding
+    y = torch.stack(turned, -1).flatten(-2) if options.interleaved and not options.regroups else torch.cat(turned, -1)
+    parts = x[..., :start], y, x[..., start + options.rotary_dim :]
+    return torch.cat([part.to(dtype) for part in parts], -1)  # the only rounding
 
 
 def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, options: RopeOptions) -> Pair:

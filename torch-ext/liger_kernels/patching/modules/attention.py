@@ -1,47 +1,45 @@
-"""Attention runs its own code with a few names changed: the rotary function's, and those of the parts that we fuse."""
+"""Attention, and the other mixers of tokens, run their own code with a few calls changed to ours."""
 
 import dis
 import functools
 import inspect
 import itertools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..._recognize import attention_flow
 from ..._recognize.adapters import is_adapted
+from ..._recognize.attention_flow import Callees, attention_flow, is_editable
+from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
+from ..._recognize.exact_source import exact_tree
 from ..._recognize.hooks import RECORDER
-from ..._recognize.linears import fusable_projection
-from ..._recognize.probe import Function, ModuleClass
-from ..._recognize.rotary import RotaryFormula, rotary_formula
-from ..._recognize.token_mixing import ATTENTION_FUNCTIONS
+from ..._recognize.latent_keys import makes_latent_keys
+from ..._recognize.linears import fusable_projection, has_bias
+from ..._recognize.probe import Function, ModuleClass, codes_in
+from ..._recognize.rotary import OneTensorFormula, RotaryFormula, rotary_formula
+from ..._recognize.token_mixing import ATTENTION_FUNCTIONS, MASK
+from ..._runtime import autocast_dtype
 from ..._runtime.private import submodules_of
 from ...fused.projection import Projection
-from ..record import LORA, enter, ran, skipped
+from ...fused.with_input import WithInput
+from ..record import enter, ran_without_op, skipped
 from ..stack.attention import AttentionFunctions
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, facts_of, fusable_facts
-from ..wrappers import alias_for, can_redecorate, decorators_pass_through, redecorated, with_aliases
+from ..wrappers import alias_for, can_redecorate, copied, decorators_pass_through, redecorated
+from .attention_code import Edits, edited, method_name
+from .attention_parts import METHODS, Projected, keys_method
 from .norms import fusable_norm
-from .rotary import NORMED_ROPE, PendingNorm, replacement, takes_norms
+from .rotary import replacement, tail_replacement, takes_norms
 
+__all__ = ["AttentionSwap", "FusableQKV", "Projected", "find_attention", "fusable_qkv", "takes_flat_tokens"]
+
+PROJECTIONS = "projections in the layer's node"
 _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
-
-
-class Projected(NamedTuple):
-    """Attention's input once the layer has applied the projections to it.
-
-    `attention_flow.projections` has seen that it has no other use.
-    """
-
-    shape: torch.Size
-    outputs: dict[str, Tensor]
-
-    def size(self, axis: int | None = None) -> torch.Size | int:
-        return self.shape if axis is None else self.shape[axis]
 
 
 class Rotary(NamedTuple):
@@ -49,11 +47,23 @@ class Rotary(NamedTuple):
     formula: RotaryFormula
 
 
+class RotaryCaller(NamedTuple):
+    """A global that is no rotation that we know, but calls some: for each axis of an image, say."""
+
+    name: str
+    rotaries: tuple[Rotary, ...]
+
+
+class KeyMethod(NamedTuple):
+    name: str
+    function: Function
+
+
 class AttentionFacts(NamedTuple):
     rotaries: tuple[Rotary, ...]
-    projections: tuple[str, ...]  #: the parts that a layer may apply in its stead
-    head_norms: tuple[str, ...]  #: the parts that join the rotation
-    other_parts: tuple[str, ...]  #: those that it only applies to one tensor, such as its output layer
+    rotary_callers: tuple[RotaryCaller, ...]
+    key_methods: tuple[KeyMethod, ...]
+    edits: Edits | None  #: None where only globals are changed
     takes_flat_tokens: bool  #: whether it finds its attention function in a way that we can come between
 
 
@@ -62,59 +72,111 @@ class FusableQKV(NamedTuple):
     projection: Projection
 
 
-def _projection_method(name: str) -> Function:
-    def method(self: nn.Module, x: Tensor | Projected) -> Tensor:
-        if isinstance(x, Projected):
-            return x.outputs.pop(name)
-        part = submodules_of(self).get(name)
-        if part is None or type(part) is nn.Linear or not is_adapted(part):
-            return (getattr(self, name) if part is None else part)(x)
-        projection = fusable_projection(self, (name,))
-        if isinstance(projection, str):
-            skipped(part, LORA, projection)
-            return part(x)
-        ran(part, LORA, x)
-        (output,) = projection.forward(x)
-        return output
-
-    return method
-
-
-def _head_norm_method(name: str) -> Function:
-    def method(self: nn.Module, x: Tensor) -> Tensor | PendingNorm:
-        module: Any = submodules_of(self).get(name)
-        rms = fusable_norm(module, x.dtype, x.shape[-1]) if x.dim() > 2 else "has an input without heads"
-        if isinstance(rms, str) or rms.weight is None:
-            skipped(self, NORMED_ROPE, f"{name} {rms if isinstance(rms, str) else 'has no weight'}")
-            return getattr(self, name)(x)
-        ran(module, "rms_norm", x, rms.weight)
-        return PendingNorm(x, rms.weight, rms.options)
-
-    return method
-
-
 @functools.cache
 def _rotary_names(code: CodeType) -> list[str]:
     """Those that the code uses as globals and in no other way."""
-    uses = [(each.argval, each.opname) for each in dis.get_instructions(code) if each.opcode in dis.hasname]
-    names = filter(_ROTARY_NAME.search, code.co_names)
+    names = list(dict.fromkeys(name for each in codes_in(code) for name in each.co_names if _ROTARY_NAME.search(name)))
+    instructions = [each for inner in codes_in(code) for each in dis.get_instructions(inner)] if names else []
+    uses = [(each.argval, each.opname) for each in instructions if each.opcode in dis.hasname]
     return [name for name in names if {use for used, use in uses if used == name} == {"LOAD_GLOBAL"}]
 
 
-def _rotaries_called(forward: Function) -> dict[str, RotaryFormula | None]:
-    source = inspect.unwrap(forward)
-    names = _rotary_names(source.__code__) if isinstance(source, FunctionType) else []
-    return {name: rotary_formula(source.__globals__.get(name)) for name in names}
+def _rotaries_called(function: object) -> dict[str, RotaryFormula | None]:
+    if not isinstance(function, FunctionType):
+        return {}
+    return {name: rotary_formula(function.__globals__.get(name)) for name in _rotary_names(function.__code__)}
 
 
+def _known(called: Mapping[str, RotaryFormula | None]) -> tuple[Rotary, ...]:
+    return tuple(Rotary(name, formula) for name, formula in called.items() if formula is not None)
+
+
+def _rotary_callers(source: Function) -> tuple[RotaryCaller, ...]:
+    unknown = [name for name, formula in _rotaries_called(source).items() if formula is None]
+    callers = [RotaryCaller(name, _known(_rotaries_called(source.__globals__.get(name)))) for name in unknown]
+    return tuple(caller for caller in callers if caller.rotaries)
+
+
+def _unknown(source: Function) -> str:
+    served = {caller.name for caller in _rotary_callers(source)}
+    called = _rotaries_called(source)
+    return " and ".join(name for name, formula in called.items() if formula is None and name not in served)
+
+
+@functools.cache
 def _asks_for_interface(code: CodeType) -> bool:
     """Whether it uses transformers' table of attention functions, and only as `table.get_interface`."""
+    if ATTENTION_FUNCTIONS not in code.co_names:
+        return False
     uses = itertools.pairwise(each.argval for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     return {after for name, after in uses if name == ATTENTION_FUNCTIONS} == {"get_interface"}
 
 
-def _unknown(rotaries: dict[str, RotaryFormula | None]) -> str:
-    return " and ".join(name for name, formula in rotaries.items() if formula is None)
+def _key_methods(base: ModuleClass, source: Function) -> tuple[KeyMethod, ...]:
+    named = {name: inspect.getattr_static(base, name, None) for name in source.__code__.co_names}
+    methods = [KeyMethod(name, each) for name, each in named.items() if isinstance(each, FunctionType)]
+    return tuple(method for method in methods if makes_latent_keys(method.function))
+
+
+@functools.cache
+def _edits(
+    forward: Function, rotaries: tuple[Rotary, ...], key_methods: tuple[KeyMethod, ...], *, fuse: bool, head_norms: bool
+) -> Edits | None:
+    source = inspect.unwrap(forward)
+    tree = exact_tree(source) if fuse or head_norms else None
+    if tree is None or not is_editable(tree, source.__globals__):
+        return None
+    callees = Callees(
+        rotaries={name: 1 if isinstance(formula, OneTensorFormula) else 2 for name, formula in rotaries},
+        take_norms=[name for name, formula in rotaries if takes_norms(formula)],
+        key_methods=[method.name for method in key_methods],
+    )
+    of_input = input_flow(tree, source.__globals__) if fuse and decorators_pass_through(forward) else None
+    return Edits(tree, attention_flow(tree, callees, head_norms=head_norms, others=fuse), of_input, all_parts=fuse)
+
+
+def _renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
+    """Also in its comprehensions."""
+    constants = tuple(_renamed(each, aliases) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names), co_consts=constants)
+
+
+def _with_globals(function: Function, aliases: Mapping[str, str]) -> Function:
+    return copied(function, _renamed(function.__code__, aliases), function.__closure__)
+
+
+def _install(namespace: dict[str, Any], name: str, ours: object, kind: str = "") -> str:
+    """Puts ours beside the global of that name, so that the code still sees what others change there."""
+    alias = alias_for(f"{name}{kind}_{id(namespace[name]):x}")
+    namespace.setdefault(alias, ours)
+    return alias
+
+
+def _install_rotaries(namespace: dict[str, Any], rotaries: tuple[Rotary, ...]) -> dict[str, str]:
+    return {name: _install(namespace, name, replacement(namespace, name, formula)) for name, formula in rotaries}
+
+
+def _caller_replacement(namespace: Mapping[str, Function], caller: RotaryCaller) -> Function:
+    name, plain = caller.name, namespace[caller.name]
+    ours = _with_globals(plain, _install_rotaries(plain.__globals__, caller.rotaries))
+    return lambda *inputs, **named: (ours if namespace[name] is plain else namespace[name])(*inputs, **named)
+
+
+def _our_source(source: Function, facts: AttentionFacts) -> Function:
+    namespace = source.__globals__
+    aliases = _install_rotaries(namespace, facts.rotaries)
+    for caller in facts.rotary_callers:
+        aliases[caller.name] = _install(namespace, caller.name, _caller_replacement(namespace, caller))
+    if facts.takes_flat_tokens:
+        aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
+        namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
+    if facts.edits is not None:
+        tail_rotaries = {
+            name: _install(namespace, name, tail_replacement(namespace, name, formula), kind="_tail")
+            for name, formula in (facts.rotaries if facts.edits.flow.tail_turns else ())
+        }
+        source = edited(source, facts.edits, tail_rotaries)
+    return _with_globals(source, aliases)
 
 
 @dataclass(frozen=True)
@@ -122,66 +184,98 @@ class AttentionSwap(Swap[AttentionFacts]):
     saved_as = "rope"
     fuse_projections: bool
     fuse_head_norms: bool
+    has_rotary: bool = True  #: without one, it is there for its linear layers
+
+    @property
+    def switch(self) -> str:
+        return "rope" if self.has_rotary else "fuse_layers"
 
     def recognize(self, base: ModuleClass) -> AttentionFacts | Left:
-        called, source = _rotaries_called(base.forward), inspect.unwrap(base.forward)
-        rotaries = tuple(Rotary(name, formula) for name, formula in called.items() if formula is not None)
-        if not rotaries:
-            return Left(f"{_unknown(called) or 'what it calls'} is not a known rotation")
-        if not can_redecorate(base.forward):
+        source = inspect.unwrap(base.forward)
+        rotaries, callers = (_known(_rotaries_called(source)), _rotary_callers(source)) if self.has_rotary else ((), ())
+        if self.has_rotary and not (rotaries or callers):
+            return Left(f"{_unknown(source) or 'what it calls'} is not a known rotation")
+        if not can_redecorate(base.forward) or not isinstance(source, FunctionType):
             return Left(HIDDEN_BY_DECORATOR)
-        fuses_projections = self.fuse_projections and decorators_pass_through(base.forward)
-        first_name, first_formula = next(iter(called.items()))
-        fuses_norms = self.fuse_head_norms and first_formula is not None and takes_norms(first_formula)
-        projections = attention_flow.projections(source) if fuses_projections else ()
-        head_norms = tuple(attention_flow.head_norms(source, first_name) or ()) if fuses_norms else ()
-        applied = attention_flow.applied_parts(source) if self.fuse_projections else ()
-        others = tuple(name for name in applied if name not in (*projections, *head_norms))
-        return AttentionFacts(rotaries, projections, head_norms, others, _asks_for_interface(source.__code__))
+        methods = _key_methods(base, source) if self.fuse_projections else ()
+        edits = _edits(base.forward, rotaries, methods, fuse=self.fuse_projections, head_norms=self.fuse_head_norms)
+        return AttentionFacts(rotaries, callers, methods, edits, _asks_for_interface(source.__code__))
 
     def attributes(self, base: ModuleClass, facts: AttentionFacts) -> dict[str, Function]:
-        """The rotaries' aliases join the model's own globals, so the forward still sees what others change there."""
-        plain, source = base.forward, inspect.unwrap(base.forward)
-        namespace, aliases = source.__globals__, {}
-        for name, formula in facts.rotaries:
-            aliases[name] = alias_for(f"{name}_{id(namespace[name]):x}")
-            namespace.setdefault(aliases[name], replacement(namespace, name, formula))
-        if facts.takes_flat_tokens:
-            aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
-            namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
-        aliases |= {name: f"_liger_{name}" for name in (*facts.projections, *facts.head_norms, *facts.other_parts)}
-        redirected = redecorated(plain, with_aliases(source, aliases))
+        plain, has_rotary, switch = base.forward, self.has_rotary, self.switch
+        redirected = redecorated(plain, _our_source(inspect.unwrap(plain), facts))
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
             if base.forward is not plain:
-                skipped(self, "rope", OTHER_CALL)
+                skipped(self, switch, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
-            enter(self, "rope", "it did not call a rotary function that we know")
+            if has_rotary:
+                enter(self, "rope", "it did not call a rotary function that we know")
+            elif any(isinstance(value, Projected) for value in (*inputs, *named.values())):
+                ran_without_op(self, PROJECTIONS)
+            else:
+                skipped(self, PROJECTIONS, "its layer did not apply them")
             return redirected(self, *inputs, **named)
 
-        methods = {aliases[name]: _projection_method(name) for name in (*facts.projections, *facts.other_parts)}
-        methods |= {aliases[name]: _head_norm_method(name) for name in facts.head_norms}
-        return {"forward": forward, **methods}
+        methods = {method.__name__: method for method in METHODS}
+        methods |= {name: keys_method(name, function) for name, function in facts.key_methods}
+        return {"forward": forward, **{method_name(name): method for name, method in methods.items()}}
 
 
-def _is_weighted_norm(module: Any) -> bool:
-    rms = fusable_norm(module, torch.float32)
-    return not isinstance(rms, str) and rms.weight is not None
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_adapted(module)
+
+
+def _may_mix_tokens(module: nn.Module, source: Function) -> bool:
+    """Attention, or a module that takes the mask and is made of single layers, as Mamba's mixer is."""
+    if _rotaries_called(source) or _asks_for_interface(source.__code__):
+        return True
+    parts = [part for part in submodules_of(module).values() if part is not None]
+    takes_mask = MASK in source.__code__.co_varnames[: source.__code__.co_argcount]
+    return takes_mask and any(map(_is_linear, parts)) and all(_is_linear(p) or not submodules_of(p) for p in parts)
+
+
+def _notes(facts: AttentionFacts) -> list[str]:
+    flow = facts.edits and facts.edits.flow
+    if not flow:
+        return []
+    return ["with its gate"] * bool(flow.gates) + ["with latent keys"] * bool(flow.key_calls)
+
+
+def _find_without_rotary(module: nn.Module) -> AttentionSwap | None:
+    facts = AttentionSwap(fuse_projections=True, fuse_head_norms=False, has_rotary=False).recognize(type(module))
+    if isinstance(facts, Left) or facts.edits is None or facts.edits.input is None:
+        return None
+    parts = [submodules_of(module).get(name) for name, _ in facts.edits.input.uses]
+    present = [part for part in parts if part is not None]
+    if not present or not all(map(_is_linear, present)):
+        return None
+    notes = ["its linear layers", *_notes(facts)]
+    if unknown := _unknown(inspect.unwrap(type(module).forward)):
+        notes.append(f"but not {unknown}, which is not a known rotation")
+    return AttentionSwap(fuse_projections=True, fuse_head_norms=False, has_rotary=False, note=", ".join(notes))
+
+
+def _fusable_head_norms(module: nn.Module, facts: AttentionFacts) -> list[str]:
+    """Their names, if the module has any of them and all that it has are our RMSNorm."""
+    parts = submodules_of(module)
+    called = dict.fromkeys(facts.edits.flow.head_norms.values() if facts.edits else ())
+    names = [name for name in called if parts.get(name) is not None]
+    return [] if any(isinstance(fusable_norm(parts[name], torch.float32), str) for name in names) else names
 
 
 def find_attention(module: nn.Module, *, fuse: bool) -> Found:
     """To be asked after the module's norms have been swapped."""
-    called = _rotaries_called(type(module).forward)
-    if not called:
+    source = inspect.unwrap(type(module).forward)
+    if not isinstance(source, FunctionType) or not _may_mix_tokens(module, source):
         return None
     facts = AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuse).recognize(type(module))
     if isinstance(facts, Left):
-        return facts
-    norms = [submodules_of(module).get(name) for name in facts.head_norms]
-    fuses_norms = bool(norms) and all(map(_is_weighted_norm, norms))
-    notes = [f"with {' and '.join(facts.head_norms)}"] if fuses_norms else []
-    notes += [f"but not {unknown}, which is not a known rotation"] if (unknown := _unknown(called)) else []
-    return AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuses_norms, note=", ".join(notes))
+        return (_find_without_rotary(module) if fuse else None) or (facts if _rotaries_called(source) else None)
+    norms = _fusable_head_norms(module, facts)
+    notes = [f"with {' and '.join(norms)}"] * bool(norms) + _notes(facts)
+    notes += [f"but not {unknown}, which is not a known rotation"] if (unknown := _unknown(source)) else []
+    return AttentionSwap(fuse_projections=fuse, fuse_head_norms=bool(norms), note=", ".join(notes))
 
 
 def takes_flat_tokens(module: nn.Module) -> bool:
@@ -189,12 +283,34 @@ def takes_flat_tokens(module: nn.Module) -> bool:
     return facts is not None and facts.takes_flat_tokens
 
 
+def _why_not_first(module: nn.Module, flow: InputFlow, projection: Projection, *, needs_input: bool) -> str | None:
+    """Why the projections cannot come before what the forward does to its input first, or asks it."""
+    if flow.maskings:
+        namespace = inspect.unwrap(type(module).forward).__globals__
+        for name, function in flow.maskings.values():
+            if namespace.get(name) is not function:
+                return f"{name} has been replaced"
+        if has_bias(projection):
+            return "attention masks its input before linear layers with biases"
+    if flow.reads_dtype or needs_input:
+        device = next(module.parameters()).device
+        if autocast_dtype(device) is not None:
+            return "under autocast, attention would see its input in another dtype"
+    return None
+
+
 def fusable_qkv(module: nn.Module) -> FusableQKV | str:
-    """Attention's first linear layers, or why it would not take a `Projected`."""
+    """The linear layers that a call would now apply to its input, or why it would not take a `Projected`."""
     facts = fusable_facts(module, AttentionSwap, harmless_hooks=RECORDER)
     if isinstance(facts, str):
         return f"attention {facts}"
-    if not facts.projections:
+    flow = facts.edits.input if facts.edits else None
+    names = flow.names(module) if flow else ()
+    if flow is None or not names or names[0] == ITSELF:
         return "attention does more with its input than project it"
-    projection = fusable_projection(module, facts.projections)
-    return projection if isinstance(projection, str) else FusableQKV(facts.projections, projection)
+    needs_input = names[-1] == ITSELF
+    projection = fusable_projection(module, names[:-1] if needs_input else names)
+    if isinstance(projection, str):
+        return projection
+    obstacle = _why_not_first(module, flow, projection, needs_input=needs_input)
+    return obstacle or FusableQKV(names, WithInput(projection) if needs_input else projection)

@@ -1,47 +1,33 @@
 """Our rotation in place of a model's rotary function, for the forms that a probe recognises."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._recognize.probe import Function
-from ..._recognize.rotary import ComplexFormula, RotaryFormula, SectionFormula, TableFormula
-from ...ops.norm.op import norm
-from ...ops.norm.reference import NormOptions
-from ...ops.norm_rope.op import norm_and_rotate
+from ..._recognize.rotary import ComplexFormula, OneTensorFormula, RotaryFormula, SectionFormula, TableFormula
+from ...ops.norm_rope.op import norm_and_rotate, norm_and_rotate_one
 from ...ops.norm_rope.reference import NormRopeInputs, NormRopeOptions
-from ...ops.rope.op import liger_llama4_text_rotary_pos_emb, promoted, rotate
+from ...ops.rope.op import liger_llama4_text_rotary_pos_emb, promoted, rotate, rotate_one
 from ...ops.rope.reference import Pair, RopeOptions
 from ..record import CALLER, open_step, ran, skipped
+from .pending import Pending, PendingNorm, Piece, TurnedTail, settled
 
 NORMED_ROPE = "q and k norms + rope"
-
-
-class PendingNorm:
-    """What a fused q_norm or k_norm returns: its input, for the rotation to normalise.
-
-    `attention_flow.head_norms` has seen that it has no other use.
-    """
-
-    def __init__(self, x: Tensor, weight: Tensor, options: NormOptions) -> None:
-        self.x, self.weight, self.options = x, weight, options
-        self.shape, self.dtype = x.shape, options.out_dtype or x.dtype
-
-    def transpose(self, first: int, second: int) -> "Tensor | PendingNorm":
-        if self.x.dim() - 1 in (first, second):
-            return _normed(self).transpose(first, second)
-        self.x = self.x.transpose(first, second)
-        self.shape = self.x.shape
-        return self
-
-
 Heads = Tensor | PendingNorm
 
 
-def _normed(x: Heads) -> Tensor:
-    return norm(x.x, x.weight, x.options) if isinstance(x, PendingNorm) else x
+class _Rotation(NamedTuple):
+    cos: Tensor
+    sin: Tensor | None
+    options: RopeOptions
+
+
+def _heads(x: Tensor | Pending) -> Heads:
+    """A norm is the only pending value that a rotation computes."""
+    return x if isinstance(x, PendingNorm) and x.value is None else settled(x)
 
 
 def _note(kernel: str, q: Heads, table: Tensor) -> None:
@@ -53,23 +39,39 @@ def _note(kernel: str, q: Heads, table: Tensor) -> None:
         ran(CALLER, kernel, q.x if isinstance(q, PendingNorm) else q)
 
 
-def _with_tables(
+def _by_tables(
     formula: TableFormula, q: Heads, k: Heads, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None
-) -> Pair:
+) -> tuple[Tensor, Tensor, RopeOptions]:
     _note("rope", q, cos)
     axis = formula.default_axis if unsqueeze_dim is None else unsqueeze_dim
     if cos.dim() == 2 and len(q.shape) == 4 and axis in (0, -2):  # some vision towers leave the batch to broadcasting
         cos, sin, axis = cos[None], sin[None], axis or 1
     cos, sin = tables = formula.tables(cos, sin)
-    options = formula.options(q.dtype, k.dtype, q.shape[-1], tables, axis)
+    return cos, sin, formula.options(q.dtype, k.dtype, q.shape[-1], tables, axis)
+
+
+def _with_tables(
+    formula: TableFormula, q: Heads, k: Heads, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None
+) -> Pair:
+    q, k = _heads(q), _heads(k)
+    cos, sin, options = _by_tables(formula, q, k, cos, sin, unsqueeze_dim)
     if isinstance(q, PendingNorm) and isinstance(k, PendingNorm):
-        eps, offset = q.options.eps, q.options.weight_offset
-        if eps == k.options.eps and offset == k.options.weight_offset:
+        eps, offset = q.rms.options.eps, q.rms.options.weight_offset
+        if eps == k.rms.options.eps and offset == k.rms.options.weight_offset:
             _note(NORMED_ROPE, q, cos)
-            inputs = NormRopeInputs(q.x, k.x, cos, sin, q.weight, k.weight)
+            inputs = NormRopeInputs(q.x, k.x, cos, sin, q.rms.weight, k.rms.weight)
             return norm_and_rotate(inputs, NormRopeOptions(options, eps, offset))
         skipped(CALLER, NORMED_ROPE, "the two norms differ in their eps or their weight's offset")
-    return rotate(_normed(q), _normed(k), cos, sin, options)
+    return rotate(settled(q), settled(k), cos, sin, options)
+
+
+def _one_tensor(formula: TableFormula, x: Heads, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None) -> Tensor:
+    x = _heads(x)
+    cos, sin, options = _by_tables(formula, x, x, cos, sin, unsqueeze_dim)
+    if isinstance(x, PendingNorm):
+        _note(NORMED_ROPE, x, cos)
+        return norm_and_rotate_one(x.x, x.rms, cos, sin, options)
+    return rotate_one(x, cos, sin, options)
 
 
 def _with_sections(
@@ -94,25 +96,58 @@ def _with_complex(formula: ComplexFormula, q: Tensor, k: Tensor, frequencies: Te
 
 def takes_norms(formula: RotaryFormula) -> bool:
     """Whether one kernel has this rotation together with the heads' norms."""
-    return isinstance(formula, TableFormula) and not (formula.interleaved or formula.reverse)
+    rotation = formula.rotation if isinstance(formula, OneTensorFormula) else formula
+    return isinstance(rotation, TableFormula) and not (rotation.regroups or rotation.reverse)
 
 
-def _ours(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Pair | None:
+def _is_probed_for_tables(inputs: tuple[Any, ...], named: Mapping[str, Any]) -> bool:
+    return len(inputs) == 4 and len(named) == ("unsqueeze_dim" in named)
+
+
+def _ours(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Pair | Tensor | None:
     """None for a call that was not probed."""
     if isinstance(formula, TableFormula):
-        is_probed = len(inputs) == 4 and len(named) == ("unsqueeze_dim" in named)
-        return _with_tables(formula, *inputs, **named) if is_probed else None
+        return _with_tables(formula, *inputs, **named) if _is_probed_for_tables(inputs, named) else None
+    if isinstance(formula, OneTensorFormula):
+        by_name = formula.parameters[len(inputs) :]
+        if len(inputs) > 3 or set(named) - {"unsqueeze_dim"} != set(by_name):
+            return None
+        x, cos, sin = *inputs, *[named[name] for name in by_name]
+        return _one_tensor(formula.rotation, x, cos, sin, named.get("unsqueeze_dim"))
     if isinstance(formula, SectionFormula):
         return _with_sections(formula, *inputs) if len(inputs) == 5 and not named else None
     is_probed = len(inputs) >= 2 and len(inputs) + len(named) == 3
     return _with_complex(formula, *inputs, *named.values()) if is_probed else None
 
 
+def _of_whole_heads(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> _Rotation | None:
+    """What the call does, if it turns every channel of q."""
+    if isinstance(formula, TableFormula) and _is_probed_for_tables(inputs, named):
+        rotation = _Rotation(*_by_tables(formula, *inputs, **named))
+        return rotation if rotation.options.rotary_dim == inputs[0].shape[-1] else None
+    if isinstance(formula, ComplexFormula) and formula.heads_first and len(inputs) == 3 and not named:
+        q, k, frequencies = inputs
+        if frequencies.is_complex():
+            _note("rope", q, frequencies)
+            table = torch.view_as_real(frequencies.to(q.device).resolve_conj()).flatten(-2)
+            return _Rotation(
+                table, None, RopeOptions(q.dtype, k.dtype, 1, q.shape[-1], per_pair=True, interleaved=True)
+            )
+    return None
+
+
+def _turn_tail(q: Piece, k: Tensor, rotation: _Rotation) -> tuple[TurnedTail, Tensor]:
+    cos, sin, options = rotation
+    whole = rotate_one(q.source, cos, sin, options._replace(trailing=True))
+    k = rotate_one(k, cos, sin, options._replace(q_dtype=options.k_dtype))
+    return TurnedTail(q.source, whole, options.rotary_dim), k
+
+
 def replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFormula) -> Function:
     """Ours for the calls that were probed. The rest go to whatever has that name by then."""
     plain = namespace[name]
 
-    def rotary(*inputs: Any, **named: Any) -> Pair:
+    def rotary(*inputs: Any, **named: Any) -> Pair | Tensor:
         try:
             turned = _ours(formula, inputs, named) if namespace[name] is plain else None
         except ValueError:  # shapes that only PyTorch broadcasts
@@ -120,6 +155,23 @@ def replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFor
         if turned is not None:
             return turned
         skipped(CALLER, "rope", f"{name} has been replaced, or was called in a way that we did not probe")
-        return namespace[name](*[_normed(x) for x in inputs], **named)
+        return namespace[name](*[settled(x) for x in inputs], **named)
 
     return rotary
+
+
+def tail_replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFormula) -> Function:
+    """The same where q may be the last channels of a tensor, and will be joined to the others again."""
+    plain, rotary = namespace[name], replacement(namespace, name, formula)
+
+    def rotary_of_tail(q: Any, *others: Any, **named: Any) -> object:
+        inputs = tuple([settled(x) for x in (q, *others)])
+        if isinstance(q, Piece) and q.is_tail and q.piece.shape[-1] and namespace[name] is plain:
+            try:
+                if rotation := _of_whole_heads(formula, inputs, named):
+                    return _turn_tail(q, inputs[1], rotation)
+            except ValueError:  # shapes that only PyTorch broadcasts
+                pass
+        return rotary(*inputs, **named)
+
+    return rotary_of_tail

@@ -23,6 +23,7 @@ from ..._recognize.linears import fusable_projection, has_bias
 from ..._recognize.probe import Function, ModuleClass, codes_in
 from ..._recognize.rotary import OneTensorFormula, RotaryFormula, rotary_formula
 from ..._recognize.token_mixing import ATTENTION_FUNCTIONS, MASK
+from ..._recognize.vision import attends_by_sequence
 from ..._runtime import autocast_dtype
 from ..._runtime.private import submodules_of
 from ...fused.projection import Projection
@@ -30,11 +31,12 @@ from ...fused.with_input import WithInput
 from ..record import enter, ran_without_op, skipped
 from ..stack.attention import AttentionFunctions
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, facts_of, fusable_facts
-from ..wrappers import alias_for, can_redecorate, copied, decorators_pass_through, redecorated
+from ..wrappers import alias_for, can_redecorate, decorators_pass_through, redecorated, with_aliases
 from .attention_code import Edits, edited, method_name
 from .attention_parts import METHODS, Projected, keys_method
 from .norms import fusable_norm
 from .rotary import replacement, tail_replacement, takes_norms
+from .vision_attention import with_joined_sequences
 
 __all__ = ["AttentionSwap", "FusableQKV", "Projected", "find_attention", "fusable_qkv", "takes_flat_tokens"]
 
@@ -135,16 +137,6 @@ def _edits(
     return Edits(tree, attention_flow(tree, callees, head_norms=head_norms, others=fuse), of_input, all_parts=fuse)
 
 
-def _renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
-    """Also in its comprehensions."""
-    constants = tuple(_renamed(each, aliases) if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names), co_consts=constants)
-
-
-def _with_globals(function: Function, aliases: Mapping[str, str]) -> Function:
-    return copied(function, _renamed(function.__code__, aliases), function.__closure__)
-
-
 def _install(namespace: dict[str, Any], name: str, ours: object, kind: str = "") -> str:
     """Puts ours beside the global of that name, so that the code still sees what others change there."""
     alias = alias_for(f"{name}{kind}_{id(namespace[name]):x}")
@@ -158,12 +150,13 @@ def _install_rotaries(namespace: dict[str, Any], rotaries: tuple[Rotary, ...]) -
 
 def _caller_replacement(namespace: Mapping[str, Function], caller: RotaryCaller) -> Function:
     name, plain = caller.name, namespace[caller.name]
-    ours = _with_globals(plain, _install_rotaries(plain.__globals__, caller.rotaries))
+    ours = with_aliases(plain, _install_rotaries(plain.__globals__, caller.rotaries))
     return lambda *inputs, **named: (ours if namespace[name] is plain else namespace[name])(*inputs, **named)
 
 
-def _our_source(source: Function, facts: AttentionFacts) -> Function:
+def _our_source(source: Function, facts: AttentionFacts, *, fuse: bool) -> Function:
     namespace = source.__globals__
+    joins_sequences = fuse and facts.takes_flat_tokens and attends_by_sequence(source)
     aliases = _install_rotaries(namespace, facts.rotaries)
     for caller in facts.rotary_callers:
         aliases[caller.name] = _install(namespace, caller.name, _caller_replacement(namespace, caller))
@@ -176,7 +169,7 @@ def _our_source(source: Function, facts: AttentionFacts) -> Function:
             for name, formula in (facts.rotaries if facts.edits.flow.tail_turns else ())
         }
         source = edited(source, facts.edits, tail_rotaries)
-    return _with_globals(source, aliases)
+    return (with_joined_sequences if joins_sequences else with_aliases)(source, aliases)
 
 
 @dataclass(frozen=True)
@@ -203,7 +196,7 @@ class AttentionSwap(Swap[AttentionFacts]):
 
     def attributes(self, base: ModuleClass, facts: AttentionFacts) -> dict[str, Function]:
         plain, has_rotary, switch = base.forward, self.has_rotary, self.switch
-        redirected = redecorated(plain, _our_source(inspect.unwrap(plain), facts))
+        redirected = redecorated(plain, _our_source(inspect.unwrap(plain), facts, fuse=self.fuse_projections))
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
             if base.forward is not plain:

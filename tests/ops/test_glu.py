@@ -99,3 +99,28 @@ def test_fp64_takes_the_formula():
 def test_bad_input_is_named(device, name, call):
     with pytest.raises((TypeError, ValueError), match=rf"^{name}\b"):
         call(randn(2, 8, device=device))
+
+
+def clamped_swiglu(gate, up=None):
+    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+    return F.silu(gate.clamp(max=1.5)) * up.clamp(-1.5, 1.5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_limit_clamps_the_gate_from_above_and_up_both_ways(device, dtype):
+    gate, up = ((2 * randn(5, 208, device=device, grad=False)).to(dtype) for _ in range(2))
+    gate[0, :2], up[1, :2] = torch.tensor([1.5, -1.5]), torch.tensor([1.5, -1.5])
+    ours = partial(lk.glu, activation="silu", limit=1.5)
+    check(ours, clamped_swiglu, gate.requires_grad_(), up.requires_grad_())
+    check(ours, clamped_swiglu, gate)
+
+
+def test_a_limit_hides_no_nan(device):
+    gate, up = torch.tensor([[torch.nan, 1.0], [1.0, torch.nan]], device=device)
+    assert lk.glu(gate, up, activation="silu", limit=2).isnan().all()
+
+
+@pytest.mark.parametrize("limit", [0, -1.0, float("nan"), "7"])
+def test_a_bad_limit_is_named(device, limit):
+    with pytest.raises((TypeError, ValueError), match=r"^limit"):
+        lk.glu(randn(2, 8, device=device), activation="silu", limit=limit)

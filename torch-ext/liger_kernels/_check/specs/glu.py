@@ -10,6 +10,8 @@ from ...ops.glu.op import geglu, glu, swiglu
 from ..inputs import MODEL, Inputs
 from ..op_spec import INTERMEDIATE, Benchmark, OpSpec, Sweep
 
+_LIMIT = 1.25
+
 
 def _gate_and_up(new: Inputs) -> tuple[Tensor, Tensor]:
     return new.rows(new.intermediate), new.rows(new.intermediate)
@@ -52,6 +54,16 @@ SPECS = [
         ours=partial(glu, activation="gelu"),
         eager=lambda gate, up: F.gelu(gate) * up,
         sweep=Sweep("intermediate", (9216, 577)),
+        benchmarks=(),
+    ),
+    OpSpec(
+        "glu[clamped]",
+        inputs=_gate_and_up,
+        ours=partial(glu, activation="silu", limit=_LIMIT),
+        eager=lambda gate, up: (
+            F.silu(gate.where(gate <= _LIMIT, _LIMIT)) * up.where(up.abs() <= _LIMIT, _LIMIT * up.detach().sign())
+        ),
+        sweep=Sweep("intermediate", (2048, 577)),
         benchmarks=(),
     ),
     OpSpec(

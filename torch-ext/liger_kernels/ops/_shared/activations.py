@@ -45,6 +45,27 @@ def activate(x, KIND: tl.constexpr):
 
 
 @jit
+def activate_clamped(x, KIND: tl.constexpr, LIMIT: tl.constexpr):
+    """`activate` of a gate that is clamped from above, unless LIMIT is None. A NaN passes, as in torch."""
+    if LIMIT is None:
+        y, slope = activate(x, KIND)
+    else:
+        y, slope = activate(tl.where(x > LIMIT, LIMIT, x), KIND)
+        slope = tl.where(x > LIMIT, 0.0, slope)
+    return y, slope
+
+
+@jit
+def clamp_both_ways(x, LIMIT: tl.constexpr):
+    """x within LIMIT of zero, and the derivative. None is no limit."""
+    if LIMIT is None:
+        y, slope = x, 1.0
+    else:
+        y, slope = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x)), tl.where(tl.abs(x) > LIMIT, 0.0, 1.0)
+    return y, slope
+
+
+@jit
 def tanh_and_slope(u):
     """tanh, which Triton lacks on some backends. The exponential form cancels near 0, where the series serves."""
     u2, e = u * u, tl.exp2(tl.abs(u) * -2.8853900817779268)

@@ -1,7 +1,7 @@
 """One kernel for both passes. A pointer that is None switches its part off."""
 
 from ..._runtime import jit, tl
-from .._shared.activations import activate
+from .._shared.activations import activate_clamped, clamp_both_ways
 from .._shared.tile_access import load, rounded, store, tile_rows
 
 
@@ -20,6 +20,7 @@ def glu_kernel(
     dy_stride,
     out_stride,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     PACKED: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -32,7 +33,7 @@ def glu_kernel(
         rows, live = tile_rows(tile // across, n_rows, ROWS)
         cols = tile % across * COLS + tl.arange(0, COLS)[None, :]
         mask = live & (cols < width)
-        y, slope = activate(load(GATE + rows * gate_stride + cols, mask), ACTIVATION)
+        y, slope = activate_clamped(load(GATE + rows * gate_stride + cols, mask), ACTIVATION, LIMIT)
         y = rounded(y, GATE)
         if DY is None:
             out = y
@@ -40,10 +41,10 @@ def glu_kernel(
             dy = load(DY + rows * dy_stride + cols, mask)
             out = dy * slope
         if UP is not None:
-            up = load(UP + rows * up_stride + cols, mask)
+            up, up_slope = clamp_both_ways(load(UP + rows * up_stride + cols, mask), LIMIT)
             out *= up
             if Y is not None:
                 store(Y + rows * width + cols, y * up, mask)
             if DY is not None:
-                store(D_UP + rows * out_stride + cols, dy * y, mask)
+                store(D_UP + rows * out_stride + cols, dy * y if LIMIT is None else dy * y * up_slope, mask)
         store(OUT + rows * out_stride + cols, out, mask)

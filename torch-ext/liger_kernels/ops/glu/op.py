@@ -14,39 +14,43 @@ from .reference import check, reference
 class _State(NamedTuple):
     activation: str
     packed: bool
+    limit: float | None
 
 
 class _GLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: rt.Context[_State], gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
+    def forward(
+        ctx: rt.Context[_State], gate: Tensor, up: Tensor | None, activation: str, packed: bool, limit: float | None
+    ) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.state = _State(activation, packed)
-        return forward(gate, up, activation, packed)
+        ctx.state = _State(activation, packed, limit)
+        return forward(gate, up, activation, packed, limit)
 
     @staticmethod
     def backward(ctx: rt.Context[_State], dy: Tensor) -> tuple[Tensor | None, ...]:
         rt.first_order_only("glu")
         gate, up = ctx.saved_tensors
-        grads = backward(gate, up, dy, ctx.state.activation, packed=ctx.state.packed)
-        return grads.gate, grads.up, None, None
+        grads = backward(gate, up, dy, ctx.state.activation, packed=ctx.state.packed, limit=ctx.state.limit)
+        return grads.gate, grads.up, None, None, None
 
 
-def _glu(gate: Tensor, up: Tensor | None, activation: str, *, packed: bool) -> Tensor:
+def _glu(gate: Tensor, up: Tensor | None, activation: str, *, packed: bool, limit: float | None = None) -> Tensor:
     route = rt.route(gate, up)
     if route == rt.REFERENCE:
-        check(gate, up, activation, packed=packed)
-        return reference(gate, up, activation, packed=packed)
+        check(gate, up, activation, packed=packed, limit=limit)
+        return reference(gate, up, activation, packed=packed, limit=limit)
     if route == rt.AUTOGRAD:
-        return rt.apply(_GLU, gate, up, activation, packed)
-    return forward(gate, up, activation, packed)
+        return rt.apply(_GLU, gate, up, activation, packed, limit)
+    return forward(gate, up, activation, packed, limit)
 
 
-def glu(gate: Tensor, up: Tensor | None = None, *, activation: str) -> Tensor:
+def glu(gate: Tensor, up: Tensor | None = None, *, activation: str, limit: float | None = None) -> Tensor:
     """`activation(gate) * up`. Without `up`, the first half of gate's last axis is the gate and the second is up.
 
-    `activation` is "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid" or "relu2" (squared ReLU).
+    `activation` is "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid" or "relu2" (squared ReLU). With a `limit`,
+    gate is first clamped to at most that, and up to within that of zero.
     """
-    return _glu(gate, up, activation, packed=up is None)
+    return _glu(gate, up, activation, packed=up is None, limit=limit)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:

@@ -20,12 +20,19 @@ class GluGrads(NamedTuple):
 
 @rt.planned
 def _plan(
-    gate: Layout, up: Layout | None, dy: Layout | None, activation: str, packed: bool, recompute_output: bool = False
+    gate: Layout,
+    up: Layout | None,
+    dy: Layout | None,
+    activation: str,
+    packed: bool,
+    limit: float | None,
+    recompute_output: bool = False,
 ) -> rt.Launch:
-    check(gate, up, activation, packed=packed)
+    check(gate, up, activation, packed=packed, limit=limit)
     width = gate.width // 2 if packed else gate.width
     streamed = rt.widest_itemsize(gate, up) * (5 + recompute_output if dy else 3)
-    tiles = rt.plan_tiles(rt.chip(gate.device), rt.Pattern.MAP, width, streamed=streamed, fp32_values=6 if dy else 3)
+    fp32_values = (6 if dy else 3) + (0 if limit is None else 3)
+    tiles = rt.plan_tiles(rt.chip(gate.device), rt.Pattern.MAP, width, streamed=streamed, fp32_values=fp32_values)
     return rt.Launch(
         glu_kernel,
         gate.device,
@@ -39,13 +46,14 @@ def _plan(
         dy_stride=rt.row_stride(dy),
         out_stride=gate.width if dy else width,
         ACTIVATION=activation,
+        LIMIT=None if limit is None else float(limit),
         PACKED=packed,
         ROWS=tiles.rows,
         COLS=tiles.cols,
     )
 
 
-def _empty_output(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
+def _empty_output(gate: Tensor, up: Tensor | None, packed: bool, **_: object) -> Tensor:
     if packed:
         return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
     same = up is None or up.dtype == gate.dtype
@@ -53,9 +61,9 @@ def _empty_output(gate: Tensor, up: Tensor | None, activation: str, packed: bool
 
 
 @rt.op_pass("glu_forward", outputs=_empty_output)
-def forward(gate: Tensor, up: Tensor | None, activation: str, packed: bool) -> Tensor:
-    launch = _plan(layout(gate), layout(up), None, activation, packed)
-    output = _empty_output(gate, up, activation, packed)
+def forward(gate: Tensor, up: Tensor | None, activation: str, packed: bool, limit: float | None = None) -> Tensor:
+    launch = _plan(layout(gate), layout(up), None, activation, packed, limit)
+    output = _empty_output(gate, up, packed)
     launch(gate, up, None, output, None, None)
     return output
 
@@ -76,11 +84,12 @@ def backward(
     activation: str,
     *,
     packed: bool,
+    limit: float | None = None,
     recompute_output: bool = False,
     may_overwrite_dy: bool = False,
 ) -> GluGrads:
     """`may_overwrite_dy` lets up's gradient take dy's place. A custom op cannot, so it is not for compiled code."""
-    launch = _plan(layout(gate), layout(up), layout(dy), activation, packed, recompute_output)
+    launch = _plan(layout(gate), layout(up), layout(dy), activation, packed, limit, recompute_output)
     if may_overwrite_dy and up is not None and up.dtype == dy.dtype and dy.is_contiguous():
         grads = GluGrads(gate=empty_like(gate), up=dy, recomputed=empty_like(dy) if recompute_output else None)
     else:
@@ -91,7 +100,7 @@ def backward(
 
 def backward_in_place(gate: Tensor, up: Tensor, dy: Tensor, activation: str) -> GluGrads:
     """`backward` of contiguous tensors of one dtype. Each result overwrites one that it is computed from."""
-    launch = _plan(layout(gate), layout(up), layout(dy), activation, packed=False, recompute_output=True)
+    launch = _plan(layout(gate), layout(up), layout(dy), activation, packed=False, limit=None, recompute_output=True)
     grads = GluGrads(gate=gate, up=dy, recomputed=up)
     launch(gate, up, dy, grads.gate, grads.up, grads.recomputed)
     return grads

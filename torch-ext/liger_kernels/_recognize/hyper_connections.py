@@ -114,10 +114,13 @@ def _without_autocast(function: Function) -> Function:
 
 
 class _Parts(NamedTuple):
+    """With their forwards, since a class may be given another."""
+
     cls: ModuleClass
     forward: Function
     norm_name: str
     norm_class: ModuleClass
+    norm_forward: Function
 
 
 class _Trial:
@@ -140,7 +143,7 @@ class _Trial:
             _ITERATIONS: iterations,
             _EPS: 0.1 * n_streams,  # large enough to show in the result
             _POST_MULT: 0.5 * n_streams,
-            (parts.norm_name,): functools.partial(run_as_is, parts.norm_class.forward, self.norm),
+            (parts.norm_name,): functools.partial(run_as_is, parts.norm_forward, self.norm),
         }
         attributes = {name: value for names, value in offered.items() for name in names}
         self.module = stand_in(parts.cls, self.read, **attributes)
@@ -175,8 +178,8 @@ class _Trial:
         return all(same(got, want, self.x, self.weight, self.small) for got, want in zip(self.got, wanted, strict=True))
 
 
-def _probe(cls: ModuleClass, norm_name: str, norm_class: ModuleClass) -> HyperFormula | None:
-    parts = _Parts(cls, _without_autocast(cls.forward), norm_name, norm_class)
+def _probe(written: _Parts) -> HyperFormula | None:
+    parts = written._replace(forward=_without_autocast(written.forward))
     for groups in (3, 2, 1):
         try:
             first = _Trial(parts, groups, n_streams=3, iterations=3)
@@ -192,10 +195,10 @@ def _probe(cls: ModuleClass, norm_name: str, norm_class: ModuleClass) -> HyperFo
 
 
 @functools.cache
-def _finding(cls: ModuleClass, norm_name: str, norm_class: ModuleClass, *forwards: object) -> Finding[HyperFormula]:
-    return examine(_probe, cls, norm_name, norm_class)
+def _finding(parts: _Parts) -> Finding[HyperFormula]:
+    return examine(_probe, parts)
 
 
 def examine_hyper_connection(cls: ModuleClass, norm_name: str, norm_class: ModuleClass) -> Finding[HyperFormula]:
     """Together with its norm, which in some models returns the normalised streams and in others only the factor."""
-    return _finding(cls, norm_name, norm_class, cls.forward, norm_class.forward)  # a class may be given another forward
+    return _finding(_Parts(cls, cls.forward, norm_name, norm_class, norm_class.forward))

@@ -48,6 +48,12 @@ def eager_post_res(x: Tensor, f_out: Tensor, h_post: Tensor, h_res: Tensor) -> T
     return h_post.to(x.dtype).unsqueeze(-1) * f_out.unsqueeze(-2) + h_res.to(x.dtype) @ x
 
 
+def _forward(x: Tensor, phi: Tensor, joined: Tensor) -> Tensor:
+    output = liger_mhc_forward(x, torch.sin, phi, *_apart(joined), allow_fp32=True)
+    assert isinstance(output, Tensor)
+    return output
+
+
 def _eager_forward(x: Tensor, phi: Tensor, joined: Tensor) -> Tensor:
     pre, post, res = eager_coefficients(x, phi, *_apart(joined))
     return eager_post_res(x, eager_pre(x, pre).sin(), post, res)
@@ -100,7 +106,7 @@ SPECS = [
     _spec(
         "liger_mhc_forward",
         inputs=_inputs,
-        ours=lambda x, phi, joined: liger_mhc_forward(x, torch.sin, phi, *_apart(joined), allow_fp32=True),
+        ours=_forward,
         eager=_eager_forward,
     ),
     _spec(

@@ -59,7 +59,7 @@ def _plan_backward(V: Layout, w_query: Layout, w_norm: Layout, dy: Layout) -> _B
     tiles, n_tokens = _tiles(V, _WHOLE_BACKWARD, passes=1, fp32_values=8), _count_tokens(V)
     across, dots = rt.ceil_div(V.width, tiles.cols), None
     if across > 1:
-        dots = rt.Launch(attn_res_dots_kernel, V.device, tiles, tiles.grid(n_tokens), **_sizes(V, tiles))
+        dots = rt.Launch(attn_res_dots_kernel, V.device, tiles, tiles.grid(n_tokens), copy=(), **_sizes(V, tiles))
     resident = 1 if tiles.unfused else max(1, 16 // tiles.warps)
     n_parts = max(1, min(n_tokens, resident * rt.chip(V.device).cores // across))
     launch = rt.Launch(
@@ -67,6 +67,7 @@ def _plan_backward(V: Layout, w_query: Layout, w_norm: Layout, dy: Layout) -> _B
         V.device,
         tiles,
         programs=tiles.grid(across * n_parts),
+        copy=(),
         n_parts=n_parts,
         STAGES=tiles.stages,
         **_sizes(V, tiles),

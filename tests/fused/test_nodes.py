@@ -62,6 +62,16 @@ NODES = {
         lambda *t: sum(residual_mlp(*t)),
         (2, True, [(24, 0), (24, 0), (0, 24)]),
     ),
+    "normed": (
+        lambda x, weight, *rest: fused.norm_mlp(x, Norm(weight, OPTIONS), our_mlp(rest)),
+        lambda x, weight, *rest: mlp(normed(x, weight), *rest),
+        (1, True, [(24, 0), (24, 0), (0, 24)]),
+    ),
+    "beside its residual": (
+        lambda x, weight, *rest: fused.mlp_of_sum(x, None, Norm(weight, OPTIONS), our_mlp(rest)),
+        lambda x, weight, *rest: (mlp(normed(x, weight), *rest), x),
+        (1, True, [(24, 0), (24, 0), (0, 24)]),
+    ),
     "packed": (with_residual(fused.mlp_of_sum), residual_mlp, (2, True, [(48, 0), (0, 24)])),
 }
 every_node = pytest.mark.parametrize("name", NODES)

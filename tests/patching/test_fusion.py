@@ -10,6 +10,8 @@ from liger_kernels._runtime import Launch
 from .models import assert_same_step, batch, build, pair
 
 ALL = "fuse_layers, norm + projections, residual + norm + MLP"
+SANDWICH = "fuse_layers, norm + projections, norm + residual, norm + MLP"
+SCALED = "fuse_layers, norm + projections, scale + residual, norm + MLP"
 PARTS = ["input_layernorm", "post_attention_layernorm", "self_attn", "mlp"]
 PARTS += ["self_attn.k_proj", "self_attn.q_norm", "mlp.gate_proj", "mlp.down_proj", "mlp.act_fn"]
 
@@ -31,9 +33,9 @@ def our_nodes(tensor):
         ("qwen2", ALL, "rope", "ResidualNormMLP NormQKV Rope"),
         ("phi3", ALL, "rope", "ResidualNormMLP NormQKV Rope"),
         ("qwen3", ALL, "rope, with q_norm and k_norm", "ResidualNormMLP NormQKV NormRope"),
-        ("gemma3_text", ALL, "rope, with q_norm and k_norm", "ResidualNormMLP NormQKV NormRope Norm Norm"),
+        ("gemma3_text", SANDWICH, "rope, with q_norm and k_norm", "ResidualNormMLP NormQKV NormRope NormAdd NormAdd"),
         ("qwen3_moe", ALL[:-6], "rope, with q_norm and k_norm", "Norm NormQKV NormRope"),
-        ("granite", None, "rope", "GatedMLP Norm Norm Rope"),
+        ("granite", SCALED, "rope", "ResidualNormMLP NormQKV Rope"),
     ],
 )
 def test_the_report_says_what_was_fused(device, name, layer, attention, nodes):

@@ -1,8 +1,12 @@
-"""What is read from the source of a layer's forward, and of attention's."""
+"""What is read from the source of a layer's forward."""
+
+import ast
 
 import pytest
+from torch import nn
 
-from liger_kernels._recognize import attention_flow, layer_flow
+from liger_kernels._recognize import layer_flow as flow
+from liger_kernels._recognize.steps import as_question, followed_source, steps_of
 
 
 def function_of(tmp_path, source):
@@ -16,77 +20,95 @@ LAYER = """def forward(self, x, mask=None, **rest):
     h = x + a
     return h + self.mlp(self.second(h))
 """
-ATTENTION = """def forward(self, x, cos, sin):
-    shape = x.shape
-    q = self.q_norm(self.q_proj(x).view(shape)).transpose(1, 2)
-    k = self.k_norm(self.k_proj(x).view(shape).transpose(1, 2))
-    q, k = rotary(q, k, cos, sin)
-    return attend(q, k)
-"""
+PARTS = dict.fromkeys(("first", "second", "after"), flow.Part("norm"))
+PARTS |= {"attention": flow.Part("other", input_name="hidden"), "mlp": flow.Part("mlp")}
+FIRST = flow.NormProjections("first", "attention")
+SECOND = flow.NormMlp("second", "mlp", of_sum=True, gives="s + y", ends_layer=True)
+BESIDE, SUM = flow.NormOfResidual("first"), flow.SumNorm("second")
 
 
-def test_the_known_forms_are_read(tmp_path):
-    layer = layer_flow.pre_norm_layer(function_of(tmp_path, LAYER))
-    assert layer.parts == ("first", "attention", None, "second", "mlp", None)
-    assert layer.call == layer_flow.AttentionCall(None, (("mask", "mask"),), passes_rest=True, returns_pair=True)
-    attention = function_of(tmp_path, ATTENTION)
-    assert attention_flow.projections(attention) == ("q_proj", "k_proj")
-    assert attention_flow.head_norms(attention, "rotary") == ("q_norm", "k_norm")
+def layer_with(**settings):
+    layer = nn.ModuleDict({name: nn.Identity() for name in PARTS})
+    vars(layer).update(settings)
+    return layer
+
+
+def fusions_of(tmp_path, source, **settings):
+    steps = flow.with_fusions(steps_of(function_of(tmp_path, source), layer_with(**settings)).body, PARTS)
+    return [(type(step.fusion), step.fusion) for step in steps if isinstance(step, flow.FusedStep)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fusions"),
+    [
+        ("", "", [FIRST, SECOND]),
+        ("(self.first(x), mask=mask", "(mask=mask, hidden=self.first(x)", [FIRST, SECOND]),
+        ("(self.first(x), mask=mask", "(mask=self.first(x), hidden=mask", [BESIDE, SECOND]),
+        ("self.first(x), mask=mask", "(mask), self.first(x)", [BESIDE, SECOND]),
+        ("mask=mask", "mask=mask.float()", [BESIDE, SECOND]),
+        ("a, _ = self.attention(self.first(x)", "n = self.first(x); a, _ = self.attention(n, n", [BESIDE, SECOND]),
+        ("x + a", "x - a", [FIRST, SECOND._replace(of_sum=False)]),
+        ("x + a", "x + a\n    h.mul_(2)", [FIRST, SECOND._replace(of_sum=False)]),
+        ("x + a", "x + a if mask else x", [FIRST, SECOND._replace(of_sum=False)]),
+        ("x + a", "x + a * self.scale", [FIRST, flow.ScaledSum("scale"), SECOND._replace(of_sum=False)]),
+        ("x + a", "x + self.after(a)", [FIRST, flow.NormSum("after", None), SECOND._replace(of_sum=False)]),
+        ("(h))", "(h)), a", [FIRST, SECOND._replace(ends_layer=False)]),
+        ("(h))", "(h)), h", [FIRST, SECOND._replace(gives="y, s", ends_layer=False)]),
+        ("return h + ", "return ", [FIRST, flow.NormMlp("second", "mlp", of_sum=False, gives="y")]),
+        ("return h + self.mlp(self.second(h))", "n = self.second(h); return h + self.mlp(n), n", [FIRST, SUM]),
+    ],
+)  # fmt: skip
+def test_only_steps_that_follow_each_other_and_hide_nothing_are_fused(tmp_path, old, new, fusions):
+    assert fusions_of(tmp_path, LAYER.replace(old, new)) == [(type(fusion), fusion) for fusion in fusions]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.last = h",
+        "me = self",
+        "later = lambda: h",
+        "seen = locals()",
+        "parts = [h * i for i in mask]",
+        "print(g := h)",
+        "del a",
+    ],
+)
+def test_a_forward_whose_values_cannot_be_followed(tmp_path, line):
+    assert followed_source(function_of(tmp_path, LAYER.replace("x + a", f"x + a\n    {line}"))) is None
+
+
+def test_source_that_is_missing_or_has_changed(tmp_path):
     exec(LAYER, namespace := {})
-    assert layer_flow.pre_norm_layer(namespace["forward"]) is None  # it has no source
+    assert followed_source(namespace["forward"]) is None
+    function = function_of(tmp_path, LAYER)
+    (tmp_path / "forward.py").write_text(LAYER.replace("x + a", "x - a"))
+    assert followed_source(function) is None
+
+
+BRANCHES = LAYER.replace("    h = x + a", "    if self.kind == 'a':\n        h = x + a\n    else:\n        h = x - a")
+
+
+def test_a_branch_on_a_setting_is_taken_and_remembered(tmp_path):
+    function = function_of(tmp_path, BRANCHES)
+    for kind, other, operator in ("a", "b", "+"), ("b", "a", "-"):
+        steps = steps_of(function, layer_with(kind=kind))
+        assert f"= x {operator} a#" in "\n".join(map(ast.unparse, steps.body))
+        assert not any(isinstance(step, ast.If) for step in steps.body)
+        holds = as_question(steps.conditions)
+        assert holds(layer_with(kind=kind)) and not holds(layer_with(kind=other))
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("x + a", "x + 0.5 * a"),
-        ("x + a", "x - a"),
-        ("x + a", "x + a\n    self.count(h)"),
-        ("x + a", "x + a\n    y = h.mul_(2)"),
-        ("x + a", "x + a\n    self.last = h"),
-        ("x + a", "x + a if mask else x"),
-        ("second(h)", "second(x)"),
-        ("second(h)", "second(x + a)"),
-        ("h + self", "x + self"),
-        ("self.first(x)", "x"),
-        ("mask=mask", "mask=None"),
-        ("mask=mask", "mask=x"),
-        ("mask=mask", "mask"),
-        ("a, _ =", "_, a ="),
-        ("    a, _", "    mask = None\n    a, _"),
-        ("(h))", "(h)), a"),
+        ("self.kind == 'a'", "mask is None"),
+        ("self.kind", "self.attention.kind"),
+        ("self.kind", "self.missing"),
+        ("    if self", "    self.choose_kind()\n    if self"),
+        ("    if self", "    choose_kind(self)\n    if self"),
     ],
 )
-def test_a_layer_that_differs_is_not_taken(tmp_path, old, new):
-    assert layer_flow.pre_norm_layer(function_of(tmp_path, LAYER.replace(old, new))) is None
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("attend(q, k)", "attend(q, k) + x"),
-        ("x.shape", "x.shape, x.dtype"),
-        ("shape = x.shape", "shape = x = x.shape"),
-        ("self.k_proj(x)", "(self.k_proj(x) if cos else sin)"),
-        ("attend(q, k)", "attend(q, k, self.k_proj.weight)"),
-    ],
-)
-def test_projections_of_an_input_with_other_uses_are_not_taken(tmp_path, old, new):
-    assert not attention_flow.projections(function_of(tmp_path, ATTENTION.replace(old, new)))
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("    q, k = rotary", "    if cos:\n        q, k = rotary"),
-        ("    q, k = rotary", "    v = q\n    q, k = rotary"),
-        ("    q, k = rotary", "    v = 2 * k\n    v = None\n    q, k = rotary"),
-        ("q, k = rotary", "q, turned = rotary"),
-        ("rotary(q, k,", "rotary(2 * q, k,"),
-        ("cos, sin)\n", "cos, k)\n"),
-        (")).transpose(1, 2)", ")).transpose(2, 3)"),
-        ("attend(q, k)", "attend(q, self.k_norm(k))"),
-    ],
-)
-def test_head_norms_with_other_uses_are_not_taken(tmp_path, old, new):
-    assert not attention_flow.head_norms(function_of(tmp_path, ATTENTION.replace(old, new)), "rotary")
+def test_any_other_branch_waits_for_the_call(tmp_path, old, new):
+    steps = steps_of(function_of(tmp_path, BRANCHES.replace(old, new)), layer_with(kind="a"))
+    assert not steps.conditions and any(isinstance(step, ast.If) for step in steps.body)

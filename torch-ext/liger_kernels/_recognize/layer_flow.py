@@ -12,10 +12,15 @@ from typing import Literal, NamedTuple
 from .steps import own_attribute, variables
 
 
+#: torch's LayerNorm may have a bias, which the nodes with matmuls and `NormSum` do not take.
+Role = Literal["norm", "torch's LayerNorm", "mlp", "activation", "other"]
+_ANY_NORM: tuple[Role, ...] = "norm", "torch's LayerNorm"
+
+
 class Part(NamedTuple):
     """What the caller knows of one of the layer's submodules."""
 
-    role: Literal["norm", "mlp", "activation", "other"]
+    role: Role
     input_name: str | None = None  #: of its forward's first parameter, if that is known
 
 
@@ -121,11 +126,11 @@ class _Flow:
     def is_used_from(self, at: int, name: str) -> bool:
         return any(name in variables(step) for step in self.steps[at:])
 
-    def applied(self, at: int, role: str) -> _Applied | None:
+    def applied(self, at: int, *roles: Role) -> _Applied | None:
         match self.step(at):
             case ast.Assign([ast.Name(result)], ast.Call(called, [ast.Name(argument)], [])):
                 name = own_attribute(called)
-                if name is not None and name in self.parts and self.parts[name].role == role:
+                if name is not None and name in self.parts and self.parts[name].role in roles:
                     return _Applied(result, name, argument)
         return None
 
@@ -189,7 +194,7 @@ class _Flow:
         return None if total else self.fused(fusion, at, 2, inputs, (mlp.result,))
 
     def sum_norm(self, at: int) -> FusedStep | None:
-        total, norm = self.pair(at), self.applied(at + 1, "norm")
+        total, norm = self.pair(at), self.applied(at + 1, *_ANY_NORM)
         if not (total and norm and norm.argument == total.result and self.is_used_from(at + 2, total.result)):
             return None
         return self.fused(SumNorm(norm.part), at, 2, (total.right, total.left), (total.result, norm.result))
@@ -223,7 +228,7 @@ class _Flow:
         return self.fused(NormProjections(norm.part, mixer), at, 1, (x, residual), (residual or _UNUSED, hidden))
 
     def norm_of_residual(self, at: int) -> FusedStep | None:
-        norm = self.applied(at, "norm")
+        norm = self.applied(at, *_ANY_NORM)
         residual = norm and self.residual(at, norm.argument)
         if not (norm and residual):
             return None

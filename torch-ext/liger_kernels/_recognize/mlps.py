@@ -1,7 +1,7 @@
 """Which gated MLP a class's forward is."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,31 @@ from .._runtime.private import submodules_of
 from ..ops._shared.activations import ACTIVATIONS
 from .activations import activation_of
 from .checkpoints import same_in_both_forwards
-from .probe import ModuleClass, UnknownForward, noise, once_for_each_class, run, same, stand_in
+from .gates import ClampsSeen
+from .probe import ModuleClass, UnknownForward, noise, once_for_each_class, run_as_is, same, stand_in
 
-_ACTIVATION_NAMES = ("act_fn", "activation_fn", "act")
+_ACTIVATION_NAMES = ("act_fn", "activation_fn", "act", "activation")
+_LIMIT_NAMES = ("limit", "swiglu_limit")
+_LIMIT = 0.75  # small enough to show in the result
+
+
+class LinearNames(NamedTuple):
+    first: tuple[str, ...]  #: the gate's and up's, or the one layer that gives both
+    down: str
+
+
+_USUAL_NAMES = LinearNames(("gate_proj", "up_proj"), "down_proj"), LinearNames(("gate_up_proj",), "down_proj")
+#: A name only tells where to look. The probe shows whether the layer has that role.
+LINEAR_NAMES = *_USUAL_NAMES, LinearNames(("w1", "w3"), "w2"), LinearNames(("input_linear",), "output_linear")
 
 
 class MlpFormula(NamedTuple):
-    packed: bool = False  #: whether `gate_up_proj` gives both halves
+    linears: LinearNames = _USUAL_NAMES[0]
+    packed: bool = False  #: whether one layer gives both halves
+    is_usual: bool = True  #: whether it has the usual names and no clamp
     activation_name: str | None = None  #: the attribute that holds the activation
     fixed_activation: str | None = None  #: or else the one that is written into the forward
+    limit_name: str | None = None  #: the attribute with the bound of `glu`'s clamps
 
     def activation_of(self, module: nn.Module) -> str | None:
         """`glu`'s name for the activation that the module has now, or None."""
@@ -32,7 +48,8 @@ def activation_in(module: nn.Module, name: str) -> str | None:
     return activation_of(parts[name] if name in parts else getattr(module, name))
 
 
-def _probe(cls: ModuleClass) -> MlpFormula | None:
+def _probe(cls: ModuleClass, any_form: bool = False) -> MlpFormula | None:
+    """Without `any_form`, only an MLP with the usual names and no clamp."""
     x, gate, up, down = noise(2, 3, 8), noise(8, seed=1), noise(8, seed=2), noise(8, seed=3)
     dtypes: set[torch.dtype] = set()
     read: set[str] = set()
@@ -45,28 +62,39 @@ def _probe(cls: ModuleClass) -> MlpFormula | None:
         dtypes.add(x.dtype)
         return torch.tanh(x)
 
-    module = stand_in(
-        cls,
-        read,
-        gate_proj=affine,
-        up_proj=lambda x: affine(x, up, 2),
-        gate_up_proj=lambda x: torch.cat((affine(x), affine(x, up, 2)), -1),
-        down_proj=lambda x: affine(x, down, 3),
-        **dict.fromkeys(_ACTIVATION_NAMES, activate),
-    )
-    if run(cls.forward, module, x.to(torch.bfloat16)).dtype != torch.bfloat16 or dtypes != {torch.bfloat16}:
-        raise UnknownForward("it changes the dtype on the way")
-    got = run(cls.forward, module, x)
+    def both(x: Tensor) -> Tensor:
+        return torch.cat((affine(x), affine(x, up, 2)), -1)
+
+    namings = LINEAR_NAMES if any_form else _USUAL_NAMES
+    offered: dict[str, object] = dict.fromkeys(_ACTIVATION_NAMES, activate)
+    offered |= dict.fromkeys(_LIMIT_NAMES if any_form else (), _LIMIT)
+    for names in namings:
+        first = (both,) if len(names.first) == 1 else (affine, lambda x: affine(x, up, 2))
+        offered |= dict(zip(names.first, first, strict=True)) | {names.down: lambda x: affine(x, down, 3)}
+    module: Any = stand_in(cls, read, **offered)
+    with ClampsSeen():
+        if run_as_is(cls.forward, module, x.to(torch.bfloat16)).dtype != torch.bfloat16 or dtypes != {torch.bfloat16}:
+            raise UnknownForward("it changes the dtype on the way")
+    with ClampsSeen() as clamps:
+        got = run_as_is(cls.forward, module, x)
+    limit = clamps.limit()
 
     def agrees(activation: Callable[[Tensor], Tensor]) -> bool:
-        return same(got, activation(x * gate + 1) * (x * up + 2) * down + 3, x, gate, up, down)
+        gated, other = x * gate + 1, x * up + 2
+        if limit is not None:
+            gated, other = gated.clamp(max=limit), other.clamp(-limit, limit)
+        return same(got, activation(gated) * other * down + 3, x, gate, up, down)
 
-    packed, attribute = "gate_up_proj" in read, next(iter(read.intersection(_ACTIVATION_NAMES)), None)
-    if len(read) != 3 - packed + bool(attribute):  # it mixes attributes that stand for the same thing here
+    activation_name, limit_name = (next(iter(read.intersection(n)), None) for n in (_ACTIVATION_NAMES, _LIMIT_NAMES))
+    read_linears = read - {activation_name, limit_name}
+    linears = next((names for names in namings if read_linears == {*names.first, names.down}), None)
+    if linears is None or limit != (limit_name and _LIMIT):  # it mixes attributes, or has a bound of its own
         return None
-    if attribute:
-        return MlpFormula(packed, activation_name=attribute) if agrees(torch.tanh) else None
-    return next((MlpFormula(packed, fixed_activation=name) for name, f in ACTIVATIONS.items() if agrees(f)), None)
+    packed, is_usual = len(linears.first) == 1, linears in _USUAL_NAMES and limit is None
+    formula = MlpFormula(linears, packed, is_usual, activation_name, limit_name=limit_name)
+    if activation_name:
+        return formula if agrees(torch.tanh) else None
+    return next((formula._replace(fixed_activation=name) for name, f in ACTIVATIONS.items() if agrees(f)), None)
 
 
 examine_mlp = once_for_each_class(_probe)

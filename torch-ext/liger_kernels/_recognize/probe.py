@@ -113,6 +113,12 @@ def run(function: Function, *arguments: object, **named: object) -> Any:
         return function(*arguments, **named)
 
 
+def run_as_is(function: Function, *arguments: object) -> Any:
+    """For a caller that watches the operations by itself."""
+    _require_straight(function)
+    return function(*arguments)
+
+
 def run_with_matmuls(function: Function, *arguments: object) -> torch.Tensor:
     _require_straight(function)
     with OnlyKnownOps(also=("t", "transpose", "permute", "mm", "addmm")):

@@ -7,18 +7,17 @@ else is no plain assignment, stays one step as it was written.
 
 import ast
 import copy
-import dis
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from types import CodeType
 from typing import NamedTuple
 
 from torch import nn
 
 from .._runtime.private import submodules_of
-from .data_flow import names_in, source_tree, statements
-from .probe import Function, codes_in
+from .data_flow import names_in, statements
+from .exact_source import exact_tree
+from .probe import Function
 
 # They bind or capture names in ways of their own.
 _UNFOLLOWED = (
@@ -26,8 +25,6 @@ _UNFOLLOWED = (
     *(ast.ClassDef, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal, ast.ExceptHandler, ast.Match, ast.Delete),
 )
 _READERS_OF_LOCALS = frozenset(("locals", "vars", "dir", "eval", "exec", "super", "f_locals"))
-_NAMING = frozenset((*dis.hasname, *dis.haslocal, *dis.hasconst, *dis.hascompare))
-_OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "IS_OP", "CONTAINS_OP", "POP_JUMP", "JUMP_IF", "RETURN_")
 
 
 class Steps(NamedTuple):
@@ -35,28 +32,11 @@ class Steps(NamedTuple):
     conditions: list[ast.expr]  #: on `self`. The steps are the forward's if these hold, asked in this order
 
 
-def _essence(code: CodeType) -> list[object]:
-    """Without what depends on the file around the function, such as the way that a method is looked up."""
-    essence: list[object] = []
-    for each in dis.get_instructions(code):
-        if each.opname.startswith(_OPERATORS):
-            essence.append((each.opname, None if "JUMP" in each.opname else each.argval))
-        elif each.opcode in _NAMING:
-            essence.append(each.argval)
-    return essence
-
-
-def _is_source_of(tree: ast.FunctionDef, code: CodeType) -> bool:
-    """The file may have changed since it was imported, or somebody may have given the function other code."""
-    module = compile(ast.Module([tree], []), code.co_filename, "exec", dont_inherit=True)
-    return any(each.co_name == tree.name and _essence(each) == _essence(code) for each in codes_in(module))
-
-
 @functools.cache
 def followed_source(function: Function) -> ast.FunctionDef | None:
-    """With its file's line numbers. None unless every use of a local variable can be seen in it."""
-    tree = source_tree(function)
-    if tree is None or function.__code__.co_freevars or tree.args.posonlyargs or tree.args.args[0].arg != "self":
+    """None unless every use of a local variable can be seen in it, and it assigns to nothing of `self`."""
+    tree = exact_tree(function)
+    if tree is None or function.__code__.co_freevars or function.__code__.co_varnames[:1] != ("self",):
         return None
     for node in itertools.chain.from_iterable(map(ast.walk, tree.body)):
         if isinstance(node, _UNFOLLOWED) or (isinstance(node, ast.Name) and node.id in _READERS_OF_LOCALS):
@@ -65,9 +45,7 @@ def followed_source(function: Function) -> ast.FunctionDef | None:
             return None
         if isinstance(node, ast.Assign) and ast.unparse(node.value) == "self":
             return None
-    if not _is_source_of(tree, function.__code__):
-        return None
-    return ast.increment_lineno(copy.deepcopy(tree), function.__code__.co_firstlineno - 1)
+    return tree
 
 
 def own_attribute(node: ast.AST) -> str | None:
@@ -178,6 +156,8 @@ class _Reader:
                 return self.flat(body if holds else other)
             case ast.BinOp(left, _, right):
                 node.left, node.right = self.operands((left, right))
+            case ast.Tuple(elements) if not any(isinstance(each, ast.Starred) for each in elements):
+                node.elts = list(self.operands(elements))
             case ast.Attribute(ast.Call() | ast.BinOp() | ast.Name() as owner) if own_attribute(node) is None:
                 node.value = self.named(self.flat(owner))
             case ast.Subscript(ast.Call() as owner):

@@ -21,6 +21,12 @@ class MLP(NamedTuple):
     gate_up: Projection  #: two layers, or one whose output is the gate and then up
     down: Projection
     activation: str
+    limit: float | None = None  #: of `glu`'s clamps
+
+
+class _Gating(NamedTuple):
+    activation: str
+    limit: float | None
 
 
 class _Inputs(NamedTuple):
@@ -64,12 +70,12 @@ class _InnerGrads(NamedTuple):
     down: ParameterGrads
 
 
-def _forward(x: Tensor, inputs: _Inputs, activation: str) -> _Activations:
+def _forward(x: Tensor, inputs: _Inputs, gating: _Gating) -> _Activations:
     rows = as_rows(x)
     gate_up = inputs.gate_up.prepare(rows)
     outputs = iter(gate_up.outputs(rows))
     gate, up = next(outputs), next(outputs, None)
-    product = glu_passes.forward(gate, up, activation, packed=up is None)
+    product = glu_passes.forward(gate, up, gating.activation, packed=up is None, limit=gating.limit)
     return _Activations(gate_up, inputs.down.prepare(product), gate, up, product)
 
 
@@ -79,15 +85,16 @@ def _late_output(x: Tensor, down: Prepared, product: Tensor, *others: Tensor) ->
     return Late(output, lambda: down.outputs(product, out=as_rows(output)), others)
 
 
-def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) -> _InnerGrads:
+def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, gating: _Gating) -> _InnerGrads:
     """Through `down` and the activation. The gated product, which is down's input, exists only in here."""
     dy = as_rows(output_grad if output_grad.dtype == saved.gate.dtype else output_grad.to(saved.gate.dtype))
     of_glu = glu_passes.backward(
         saved.gate,
         saved.up,
         saved.down.input_grad([dy]),  # a projection takes a gradient for each of its layers
-        activation,
+        gating.activation,
         packed=saved.up is None,
+        limit=gating.limit,
         recompute_output=saved.down.needs_input(),
         may_overwrite_dy=not torch.compiler.is_compiling(),
     )
@@ -97,15 +104,15 @@ def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) ->
 
 @dataclass
 class GatedMLP(Node[_Inputs, _Saved]):
-    activation: str
+    gating: _Gating
 
     def forward(self, inputs: _Inputs) -> tuple[Late, _Saved]:
-        gate_up, down, gate, up, product = _forward(inputs.x, inputs, self.activation)
+        gate_up, down, gate, up, product = _forward(inputs.x, inputs, self.gating)
         return _late_output(inputs.x, down, product), _Saved(inputs.x, gate_up, down, gate, up)
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
         (output_grad,) = output_grads
-        inner = _back_to_gate_and_up(saved, output_grad, self.activation)
+        inner = _back_to_gate_and_up(saved, output_grad, self.gating)
         return _Grads(
             x=saved.gate_up.input_grad(inner.gate_up_outputs).view_as(saved.hidden),
             gate_up=saved.gate_up.parameter_grads(as_rows(saved.hidden), inner.gate_up_outputs),
@@ -122,7 +129,7 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
     """y is the MLP of the norm of summed, which is x + residual, or x alone if there is no residual."""
 
     options: NormOptions
-    activation: str
+    gating: _Gating
     gives: _Gives
     has_residual: bool
 
@@ -131,7 +138,7 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
             inputs.x, inputs.norm_weight, self.options, residual=inputs.residual, keep_stats=True
         )
         summed = inputs.x if summed is None else summed
-        gate_up, down, gate, up, product = _forward(normed, inputs, self.activation)
+        gate_up, down, gate, up, product = _forward(normed, inputs, self.gating)
         saved = _Saved(summed, gate_up, down, gate, up, inputs.norm_weight, stats)
         if self.gives == "y":
             return _late_output(summed, down, product), saved
@@ -147,7 +154,7 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
         output_grad, summed_grad = output_grads[0], None if self.gives == "y" else output_grads[-1]
-        inner = _back_to_gate_and_up(saved, output_grad, self.activation)
+        inner = _back_to_gate_and_up(saved, output_grad, self.gating)
         of_norm = norm_passes.backward(
             NormSaved(saved.hidden, saved.norm_weight, saved.norm_stats),
             saved.gate_up.input_grad(inner.gate_up_outputs),
@@ -167,16 +174,17 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
 def _autocast(mlp: MLP, dtype: torch.dtype | None, input_dtype: torch.dtype) -> MLP:
     if dtype is None:
         return mlp
-    return MLP(mlp.gate_up.autocast(dtype, input_dtype), mlp.down.autocast(dtype, dtype), mlp.activation)
+    return MLP(mlp.gate_up.autocast(dtype, input_dtype), mlp.down.autocast(dtype, dtype), mlp.activation, mlp.limit)
 
 
 def gated_mlp(x: Tensor, mlp: MLP) -> Tensor:
     if not gains_from_node(x, (), (mlp.gate_up, mlp.down)):
-        (output,) = mlp.down.forward(glu(*mlp.gate_up.forward(x), activation=mlp.activation))
+        (output,) = mlp.down.forward(glu(*mlp.gate_up.forward(x), activation=mlp.activation, limit=mlp.limit))
         return output
     dtype = rt.autocast_dtype(x.device)
     mlp = _autocast(mlp, dtype, x.dtype)
-    return GatedMLP(mlp.activation)(_Inputs(x if dtype is None else x.to(dtype), mlp.gate_up, mlp.down))
+    node = GatedMLP(_Gating(mlp.activation, mlp.limit))
+    return node(_Inputs(x if dtype is None else x.to(dtype), mlp.gate_up, mlp.down))
 
 
 def _residual_node(
@@ -186,7 +194,8 @@ def _residual_node(
     if dtype is not None:
         summed_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         mlp = _autocast(mlp, dtype, rms.options.out_dtype or summed_dtype)
-    node = ResidualNormMLP(feeding_matmuls(rms.options, dtype), mlp.activation, gives, residual is not None)
+    gating = _Gating(mlp.activation, mlp.limit)
+    node = ResidualNormMLP(feeding_matmuls(rms.options, dtype), gating, gives, has_residual=residual is not None)
     return node(_Inputs(x, mlp.gate_up, mlp.down, residual=residual, norm_weight=rms.weight), unread=unread)
 
 

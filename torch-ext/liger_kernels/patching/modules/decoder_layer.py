@@ -34,7 +34,7 @@ from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, View,
 from ..wrappers import can_redecorate, decorators_pass_through, redecorated
 from .layer_fusions import function_for, name_now
 from .mlps import MlpSwap, is_gated_mlp
-from .norms import RmsNormSwap, is_norm
+from .norms import LayerNormSwap, RmsNormSwap, is_norm
 
 _NOTHING_TO_FUSE = "none of its norms is our kernel, without a hook, and next to an addition, a projection or an MLP"
 
@@ -45,7 +45,7 @@ def _parts_of(layer: nn.Module) -> dict[str, Part]:
 
     def described(module: nn.Module) -> Part:
         if is_norm(module):
-            return Part("norm")
+            return Part("torch's LayerNorm" if isinstance(swap_of(module), LayerNormSwap) else "norm")
         if is_gated_mlp(module):
             return Part("mlp")
         if has_glu and activation_of(module):
@@ -175,8 +175,7 @@ class LayerSwap(Swap[LayerFacts]):
 
 
 def _is_known_as_layer(module: nn.Module) -> bool:
-    has_norm_of_layer = not {"input_layernorm", "norm1"}.isdisjoint(submodules_of(module))
-    return has_norm_of_layer or any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
+    return not {"input_layernorm", "post_attention_layernorm", "norm1"}.isdisjoint(submodules_of(module))
 
 
 def _may_be_layer(module: nn.Module) -> bool:

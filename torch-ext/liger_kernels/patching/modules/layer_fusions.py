@@ -17,7 +17,7 @@ from ...fused.norm_qkv import norm_qkv
 from ...ops.glu.op import glu
 from ...ops.norm.op import add_norm, norm_add, norm_of_residual
 from ...ops.norm.reference import Norm, NormOptions
-from ..record import open_step
+from ..record import Step, open_step
 from .attention import Projected, fusable_qkv
 from .mlps import as_fusable_mlp
 from .norms import fusable_norm, fusable_row_norm, switch_of
@@ -30,16 +30,22 @@ _UNALIKE = "the operands are not two floating-point tensors of one shape"
 
 
 def _note(layer: nn.Module, name: str, why_not: str | None) -> None:
+    if step := open_step():
+        _note_in(step, layer, name, why_not)
+
+
+def _note_in(step: Step, layer: nn.Module, name: str, why_not: str | None) -> None:
     """A layer may have two fusions of one name. A reason stands, whichever of them gave it."""
-    if (step := open_step()) and not step.notes.get((id(layer), name)):
-        step.note(layer, name, why_not)
+    key = id(layer), name
+    if why_not or key not in step.notes:
+        step.notes[key] = why_not
 
 
 def _note_with_norm(layer: nn.Module, name: str, norm: nn.Module, options: NormOptions, *tensors: Any) -> None:
     """Where a fusion runs, so does its part."""
     if step := open_step():
         why_not = why_reference(*tensors)
-        _note(layer, name, why_not)
+        _note_in(step, layer, name, why_not)
         step.note(norm, switch_of(options), why_not)
 
 
@@ -86,12 +92,12 @@ def _norm_projections(
     rms = _norm_for(layer, fusion.norm, x, x.dtype)
     if isinstance(rms, str):
         _note(layer, NORM_PROJECTIONS, rms)
-        return _norm_of_residual(fusion, layer, x, residual)
+        return residual, parts[fusion.norm](x)
     if step := open_step():
         why_no_norm = why_reference(x, rms.weight)
-        _note(layer, NORM_PROJECTIONS, why_no_norm or qkv.projection.why_reference())
+        _note_in(step, layer, NORM_PROJECTIONS, why_no_norm or qkv.projection.why_reference())
         step.note(parts[fusion.norm], switch_of(rms.options), why_no_norm)
-    passed_on, *outputs = norm_qkv(x, rms, qkv.projection)
+    passed_on, *outputs = norm_qkv(x, rms, qkv.projection, as_residual=residual is x)
     return passed_on if residual is x else residual, Projected(x.shape, dict(zip(qkv.names, outputs, strict=True)))
 
 
@@ -125,7 +131,7 @@ def _norm_and_mlp(
     if step := open_step():
         why_no_norm = why_reference(x, residual, rms.weight)
         why_not = why_no_norm or mlp.gate_up.why_reference() or mlp.down.why_reference()
-        _note(layer, name, why_not)
+        _note_in(step, layer, name, why_not)
         step.note(parts[fusion.norm], switch_of(rms.options), why_no_norm)
         step.note(parts[fusion.mlp], "glu", why_not and why_reference(x))
     return rms, mlp
@@ -203,7 +209,7 @@ def _gated_product(fusion: flow.GatedProduct, layer: nn.Module, gate: Tensor, up
         _note(layer, ACTIVATION_PRODUCT, _UNALIKE if activation else f"{fusion.activation} has a hook or no kernel")
         return submodules_of(layer)[fusion.activation](gate) * up
     if step := open_step():
-        _note(layer, ACTIVATION_PRODUCT, why_reference(gate, up))
+        _note_in(step, layer, ACTIVATION_PRODUCT, why_reference(gate, up))
         if activation == "relu2":  # the only one that the report lists by itself
             step.note(submodules_of(layer)[fusion.activation], "relu_squared", why_reference(gate, up))
     return glu(gate, up, activation=activation)

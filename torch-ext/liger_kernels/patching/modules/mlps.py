@@ -1,5 +1,6 @@
 """Gated MLPs and squared ReLU."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,8 @@ from torch import Tensor, nn
 
 from ..._recognize.activations import activation_of
 from ..._recognize.adapters import is_adapted
-from ..._recognize.linears import fusable_mlp
-from ..._recognize.mlps import MlpFormula, examine_mlp
+from ..._recognize.linears import fusable_mlp, fusable_projection
+from ..._recognize.mlps import LINEAR_NAMES, MlpFormula, examine_mlp
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime.private import parameters_of, submodules_of
 from ...fused.gated_mlp import MLP, gated_mlp
@@ -17,6 +18,31 @@ from ..record import LORA, ran, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
 from .experts import find_experts
 
+_BAD_LIMIT = "its limit is not a positive number"
+
+
+def _has_kernels_limit(module: nn.Module, formula: MlpFormula) -> bool:
+    if formula.limit_name is None:
+        return True
+    limit = getattr(module, formula.limit_name)
+    return type(limit) in (float, int) and 0 < limit < math.inf
+
+
+def _limit_of(module: nn.Module, formula: MlpFormula) -> float | None:
+    return None if formula.limit_name is None else float(getattr(module, formula.limit_name))
+
+
+def _for_node(module: nn.Module, formula: MlpFormula, activation: str) -> MLP | str:
+    if formula.is_usual:
+        return fusable_mlp(module, activation, packed=formula.packed)
+    if not _has_kernels_limit(module, formula):
+        return _BAD_LIMIT
+    gate_up = fusable_projection(module, formula.linears.first)
+    if isinstance(gate_up, str):
+        return gate_up
+    down = fusable_projection(module, (formula.linears.down,))
+    return down if isinstance(down, str) else MLP(gate_up, down, activation, _limit_of(module, formula))
+
 
 @dataclass(frozen=True)
 class MlpSwap(Swap[MlpFormula]):
@@ -24,7 +50,7 @@ class MlpSwap(Swap[MlpFormula]):
     fuse: bool  #: whether the linear layers join the activation in one node
 
     def recognize(self, base: ModuleClass) -> MlpFormula | Left:
-        return examine_mlp(base).formula or Left("its forward is not a known gated MLP")
+        return examine_mlp(base, True).formula or Left("its forward is not a known gated MLP")
 
     def attributes(self, base: ModuleClass, formula: MlpFormula) -> dict[str, Function]:
         plain, fuse = base.forward, self.fuse
@@ -35,20 +61,21 @@ class MlpSwap(Swap[MlpFormula]):
                 skipped(self, "glu", OTHER_CALL if activation else "its activation has a hook or no kernel")
                 return base.forward(self, *inputs, **named)
             (x,) = inputs
+            if not _has_kernels_limit(self, formula):
+                skipped(self, "glu", _BAD_LIMIT)
+                return plain(self, x)
             parts = submodules_of(self)
             if fuse:
-                mlp = fusable_mlp(self, activation, packed=formula.packed)
+                mlp = _for_node(self, formula, activation)
                 if not isinstance(mlp, str):
                     ran(self, "glu", x)
                     return gated_mlp(x, mlp)
                 if any(part is not None and is_adapted(part) for part in parts.values()):
                     skipped(self, LORA, mlp)
-            if formula.packed:
-                gate, up = parts["gate_up_proj"](x), None
-            else:
-                gate, up = parts["gate_proj"](x), parts["up_proj"](x)
+            first, down = formula.linears
+            gate, up = parts[first[0]](x), None if formula.packed else parts[first[1]](x)
             ran(self, "glu", gate, up)
-            return parts["down_proj"](glu(gate, up, activation=activation))
+            return parts[down](glu(gate, up, activation=activation, limit=_limit_of(self, formula)))
 
         return {"forward": forward}
 
@@ -78,12 +105,15 @@ def find_mlp(module: nn.Module, *, fuse: bool) -> Found:
         return ReluSquaredSwap()
     if "down_proj" in parameters_of(module):
         return find_experts(module, fuse=fuse)
-    if "down_proj" not in submodules_of(module):
+    parts = submodules_of(module).keys()
+    if "down_proj" not in parts and not any(parts >= {*names.first, names.down} for names in LINEAR_NAMES):
         return None
     swap = MlpSwap(fuse=fuse)
     formula = swap.recognize(type(module))
     if isinstance(formula, Left):
         return formula
+    if not parts >= {*formula.linears.first, formula.linears.down}:
+        return Left("its linear layers are not all submodules")
     if formula.activation_name and formula.activation_of(module) is None:
         return Left(
             f"its activation, {type(getattr(module, formula.activation_name)).__name__}, has a hook or no kernel"
@@ -103,4 +133,4 @@ def as_fusable_mlp(module: nn.Module) -> MLP | str:
     activation = formula.activation_of(module)
     if activation is None:
         return "the MLP's activation has a hook or no kernel"
-    return fusable_mlp(module, activation, packed=formula.packed)
+    return _for_node(module, formula, activation)

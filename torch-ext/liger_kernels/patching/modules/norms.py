@@ -127,7 +127,7 @@ def fusable_norm(
     """
     formula = fusable_facts(module, RmsNormSwap)
     if isinstance(formula, str):
-        return "is torch's LayerNorm" if isinstance(swap_of(module), LayerNormSwap) else formula
+        return formula
     if formula.subtract_mean and not may_center:
         return "subtracts the mean"
     if formula.gated:

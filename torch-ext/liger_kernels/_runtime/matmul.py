@@ -1,11 +1,17 @@
-"""Sums in place or into a wider dtype, which only some backends make without copying whole matrices."""
+"""Matmuls as they differ between devices.
+
+Only some backends sum in place or into a wider dtype without copying whole matrices, and few have a grouped matmul.
+"""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .plan import ceil_pow2
+from .device import KIB, Chip
+from .language import INTERPRETED
+from .plan import Tiles, ceil_pow2
 
 _HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.version.hip
 _SLAB_ELEMENTS = 2**23
@@ -65,3 +71,42 @@ def wide_sum(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
 def row_alignment(device: torch.device) -> int:
     """In elements, for a matrix that we lay out. An NPU's matmul would copy one whose rows have gaps between them."""
     return 1 if device.type == "npu" else 64
+
+
+@cache
+def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's `grouped_mm` is one kernel here. Elsewhere it waits for the device, and loops over the groups."""
+    if device.type != "cuda" or torch.version.hip or dtype != torch.bfloat16:
+        return False
+    return hasattr(torch.nn.functional, "grouped_mm") and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def dot_precision(x: Tensor) -> str:
+    """For `tl.dot` of tiles of x: TF32 only where torch's own matmuls are allowed it."""
+    if INTERPRETED:
+        return "widened"
+    if x.dtype != torch.float32 or x.device.type != "cuda" or torch.version.hip:
+        return "ieee"
+    settings = torch.backends.cuda.matmul
+    allowed = settings.fp32_precision == "tf32" if hasattr(settings, "fp32_precision") else settings.allow_tf32
+    return "tf32" if allowed else "ieee"
+
+
+class MatmulTiles(NamedTuple):
+    rows: int
+    cols: int
+    inner: int
+    launch: Tiles
+
+
+def plan_matmul(chip: Chip, dtype: torch.dtype, *, rows: int = 2**31, inner: int = 2**31, cols: int) -> MatmulTiles:
+    """Tiles for (rows, inner) @ (inner, cols). A size that is left out is known only to the device."""
+    if chip.backend == "npu":  # a tile of the result passes through the Unified Buffer, in fp32
+        side = depth = 64 if chip.buffer >= 128 * KIB else 32
+    else:
+        side, depth = (128, 64) if dtype.itemsize == 2 else (64, 32)
+    rows, cols, inner = (min(most, max(16, ceil_pow2(n))) for n, most in ((rows, side), (cols, side), (inner, depth)))
+    if chip.backend == "npu":  # it has a cube core for every two vector cores
+        return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=chip.cores // 2))
+    stages = max(1, min(3, chip.buffer // ((rows + cols) * inner * dtype.itemsize)))
+    return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=2**31 - 1, warps=4, stages=stages))

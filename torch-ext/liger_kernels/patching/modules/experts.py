@@ -1,4 +1,4 @@
-"""Routed experts. The matmuls stay transformers' own, with our activation between them and our routing around."""
+"""The experts of transformers' experts interface: all of them fused in training, and otherwise their gate."""
 
 import functools
 import inspect
@@ -10,125 +10,158 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._recognize.activations import activation_of
+from ..._recognize.checkpoints import same_in_both_forwards
 from ..._recognize.data_flow import attributes
+from ..._recognize.dense_experts import examine_experts
+from ..._recognize.expert_weights import grouped_linear_of
+from ..._recognize.gates import MOE, gate_of
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime import why_reference
-from ...fused.experts import Routing, routed
+from ...fused.routed_experts import Experts, Routing, routed_experts
+from ...ops.expert_gate.reference import Gate
 from ...ops.glu.op import glu
-from ...vendor import experts as vendor
-from ..record import enter, ran, skipped
+from ..record import LORA, enter, ran, ran_without_op, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap
 
 #: A module of transformers that holds all of a layer's experts.
-Experts: TypeAlias = Any
-_MOE = "transformers.integrations.moe"
+ExpertsModule: TypeAlias = Any
 _GROUPED = ("auto", "grouped_mm")
 _WITH_APPLY_GATE = (*_GROUPED, "batched_mm")
-_EXTRAS = ("has_bias", "has_post_expert_norm")
 _KNOWN = {
-    *("_apply_gate", "_apply_post_expert_norm", "_is_expert_parallel", "act_fn", "has_gate", "is_transposed", *_EXTRAS),
-    *("num_experts", "down_proj", "down_proj_bias", "gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias"),
+    *("_apply_gate", "_apply_post_expert_norm", "_is_expert_parallel", "act_fn", "num_experts"),
+    *("has_bias", "has_gate", "has_post_expert_norm", "is_transposed"),
+    *("down_proj", "down_proj_bias", "gate_up_proj", "gate_up_proj_bias", "up_proj", "up_proj_bias"),
 }
+_NEEDS_ROUTING = "its gate is fused only with the routing"
+_NO_INTERFACE = "its experts do not go through transformers' experts interface"
 
 
 @functools.cache
 def _implementations(forward: Function, grouped: Function) -> Mapping[str, Function] | None:
     """Those among which this forward chooses, if the `grouped` one asks a module nothing new."""
-    if any(getattr(function, "__globals__", None) is not vars(sys.modules[_MOE]) for function in (forward, grouped)):
+    if any(getattr(function, "__globals__", None) is not vars(sys.modules[MOE]) for function in (forward, grouped)):
         return None
     known = set() < attributes(grouped) <= _KNOWN
     return inspect.getclosurevars(forward).nonlocals.get("experts_interface") if known else None
 
 
-def _is_plain(module: Experts, forward: Function) -> bool:
-    """Whether `forward` would now run transformers' grouped matmuls, with nothing but the gate beside them."""
-    moe, name = sys.modules[_MOE], module.config._experts_implementation
+def _is_grouped(module: ExpertsModule, forward: Function) -> bool:
+    """Whether `forward` would now run transformers' grouped matmuls."""
+    moe, name = sys.modules[MOE], module.config._experts_implementation
     table = _implementations(forward, moe.grouped_mm_experts_forward)
-    if name not in _GROUPED or table is None or any(getattr(module, extra, False) for extra in _EXTRAS):
-        return False
-    return table.get(name) is getattr(moe, f"{name}_experts_forward", False)
+    return name in _GROUPED and table is not None and table.get(name) is getattr(moe, f"{name}_experts_forward", False)
 
 
-def _routing_obstacle(module: Experts, plain: Function, x: Tensor, choices: Tensor, shares: Tensor) -> str | None:
-    if x.dim() != 2 or shares.shape != choices.shape or choices.shape[:-1] != x.shape[:1] or not choices.numel():
-        return OTHER_CALL
-    if not _is_plain(module, plain):
-        return "its experts are more than transformers' grouped matmuls around the gate"
-    return why_reference(x, shares, module.gate_up_proj, module.down_proj)
-
-
-def _has_all_experts(module: Experts) -> bool:
+def _has_all_experts(module: ExpertsModule) -> bool:
     """transformers 5.17 does not say, so there any group of processes may have shared them out."""
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return not getattr(module, "_is_expert_parallel", is_distributed)
 
 
-def _routed(module: Experts, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
-    all_local = _has_all_experts(module)
-    by_vendor = all_local and vendor.takes_weights(module.gate_up_proj, module.down_proj)
-    grouped_linear = vendor.grouped_linear if by_vendor else sys.modules[_MOE]._grouped_linear
-    linear = functools.partial(grouped_linear, is_transposed=module.is_transposed)
-    return routed(
-        x,
-        Routing(choices, shares, module.num_experts, all_local),
-        up=lambda rows, ends: module._apply_gate(linear(rows, module.gate_up_proj, ends)),
-        down=lambda rows, ends: linear(rows, module.down_proj, ends),
+@same_in_both_forwards
+def _gate_now(module: ExpertsModule, base: ExpertsModule, our_gate: Function) -> Gate | str:
+    """What lies between the matmuls, or why that has to be called."""
+    is_replaced = "_apply_gate" in vars(module) or type(module)._apply_gate is not our_gate
+    return "its gate has been replaced" if is_replaced else gate_of(module, base._apply_gate)
+
+
+def _experts_of(module: ExpertsModule, gate: Gate | str) -> Experts:
+    has_gate, has_bias = getattr(module, "has_gate", True), module.has_bias
+    up = "gate_up_proj" if has_gate else "up_proj"
+    return Experts(
+        up=grouped_linear_of(module, up, inputs_first=module.is_transposed),
+        down=grouped_linear_of(module, "down_proj", inputs_first=module.is_transposed),
+        gate=gate if isinstance(gate, Gate) else module._apply_gate if has_gate else module.act_fn,
+        up_bias=getattr(module, f"{up}_bias") if has_bias else None,
+        down_bias=module.down_proj_bias if has_bias else None,
+        norm=module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
     )
+
+
+def _call_obstacle(module: ExpertsModule, plain: Function, x: Tensor, choices: Tensor, shares: Tensor) -> str | None:
+    if x.dim() != 2 or shares.shape != choices.shape or choices.shape[:-1] != x.shape[:1] or not choices.numel():
+        return OTHER_CALL
+    return None if _is_grouped(module, plain) else "its experts are more than transformers' grouped matmuls"
+
+
+def _experts_obstacle(module: ExpertsModule, experts: Experts, x: Tensor, chosen: Routing) -> str | None:
+    if reason := why_reference(x, chosen.shares, *experts.tensors()):
+        return reason
+    if len(experts.up.weight) != module.num_experts:
+        return "its weights are for another number of experts than it has"
+    if experts.norm is not None and experts.down_bias is not None:
+        return "its experts have a norm after a bias"
+    if not chosen.all_local and (experts.norm is not None or not isinstance(experts.gate, Gate)):
+        return "its own gate or norm would be given unwritten rows for the experts of other ranks"
+    return None
+
+
+def _fused(module: ExpertsModule, gate: Gate | str, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor | str:
+    """The output, or why transformers has to compute it."""
+    experts, chosen = _experts_of(module, gate), Routing(choices, shares, all_local=_has_all_experts(module))
+    if obstacle := _experts_obstacle(module, experts, x, chosen):
+        return obstacle
+    ran_without_op(module, "routing")
+    skipped(module, "glu", gate) if isinstance(gate, str) else ran_without_op(module, "glu")
+    if experts.up.a is not None or experts.down.a is not None:
+        ran_without_op(module, LORA)
+    return routed_experts(x, experts, chosen)
+
+
+def _suits_glu(gate: Gate | str) -> bool:
+    return isinstance(gate, Gate) and gate.packing == "halves" and not gate.up_offset
 
 
 @dataclass(frozen=True)
 class ExpertsSwap(Swap[None]):
-    """transformers' matmuls over all the experts ask the module's `_apply_gate` for what lies between them."""
+    """Where transformers' own matmuls run, they ask the module's `_apply_gate` for what lies between them."""
 
     saved_as = "experts"
-    fuse: bool  #: whether the routing is ours in training
+    fuse: bool  #: whether the routing and the matmuls are ours in training
 
     @property
     def switch(self) -> str:
         return "glu"
 
     def recognize(self, base: ModuleClass) -> Left | None:
-        gate = getattr(base, "_apply_gate", None)
-        return None if _is_default_gate(gate) else Left("its experts have a gate of their own")
+        return None if MOE in sys.modules and hasattr(base, "_apply_gate") else Left(_NO_INTERFACE)
 
-    def attributes(self, base: Experts, facts: None) -> dict[str, Function]:
-        plain, plain_gate, fuse = base.forward, base._apply_gate, self.fuse
+    def attributes(self, base: ExpertsModule, facts: None) -> dict[str, Function]:
+        plain, fuse = base.forward, self.fuse
 
-        def _apply_gate(self: Experts, both: Tensor) -> Tensor:
-            activation = activation_of(self.act_fn) if base._apply_gate is plain_gate else None
-            if not activation:
-                skipped(self, "glu", "its gate has been replaced, or its activation has a hook or no kernel")
+        def _apply_gate(self: ExpertsModule, both: Tensor) -> Tensor:
+            gate = gate_of(self, base._apply_gate)
+            if isinstance(gate, str) or gate.activation is None or not _suits_glu(gate):
+                skipped(self, "glu", gate if isinstance(gate, str) else _NEEDS_ROUTING)
                 return base._apply_gate(self, both)
             ran(self, "glu", both)
-            return glu(both, activation=activation)
+            return glu(both, activation=gate.activation, limit=gate.limit)
 
-        def forward(self: Experts, *inputs: Tensor, **named: Any) -> Tensor:
+        def forward(self: ExpertsModule, *inputs: Tensor, **named: Any) -> Tensor:
             enter(self, "glu", "its experts_implementation does not call our activation")
             if not (fuse and self.training) or torch.compiler.is_compiling():
                 return base.forward(self, *inputs, **named)
             is_usual_call = not named and len(inputs) == 3 and base.forward is plain
-            if obstacle := _routing_obstacle(self, plain, *inputs) if is_usual_call else OTHER_CALL:
-                skipped(self, "routing", obstacle)
-                return base.forward(self, *inputs, **named)
-            x, choices, shares = inputs
-            ran(self, "routing", x)
-            return _routed(self, x, choices, shares)
+            obstacle = _call_obstacle(self, plain, *inputs) if is_usual_call else OTHER_CALL
+            output = obstacle or _fused(self, _gate_now(self, base, _apply_gate), *inputs)
+            if not isinstance(output, str):
+                return output
+            skipped(self, "routing", output)
+            return base.forward(self, *inputs, **named)
 
         return {"forward": forward, "_apply_gate": _apply_gate}
 
 
-def _is_default_gate(gate: object) -> bool:
-    return (getattr(gate, "__module__", None), getattr(gate, "__name__", None)) == (_MOE, "_default_apply_gate")
-
-
-def find_experts(module: Experts, *, fuse: bool) -> Found:
-    if not _is_default_gate(getattr(module, "_apply_gate", None)):
-        return Left("its experts have a gate of their own")
-    if not getattr(module, "has_gate", True):
-        return Left("its experts have no gate")
+def find_experts(module: ExpertsModule, *, fuse: bool) -> Found:
+    cls = type(module)
+    if not (MOE in sys.modules and hasattr(cls, "_apply_gate") and hasattr(module, "config")):
+        is_its_blocks = fuse and examine_experts(cls).formula  # see dense_experts.py
+        return None if is_its_blocks else Left(_NO_INTERFACE)
     if module.config._experts_implementation not in _WITH_APPLY_GATE:
         return Left(f"its experts_implementation is none of {', '.join(_WITH_APPLY_GATE)}")
-    if activation_of(getattr(module, "act_fn", None)) is None:
-        return Left("its activation has a hook or no kernel")
-    return ExpertsSwap(fuse=fuse, note="with routing" if fuse and _is_plain(module, type(module).forward) else "")
+    gate = gate_of(module, cls._apply_gate)
+    if fuse and _is_grouped(module, cls.forward):
+        return ExpertsSwap(fuse=fuse, note="with routing" if isinstance(gate, Gate) else f"routing alone, since {gate}")
+    if _suits_glu(gate):
+        return ExpertsSwap(fuse=fuse)
+    return Left(gate if isinstance(gate, str) else _NEEDS_ROUTING)

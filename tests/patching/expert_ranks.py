@@ -1,0 +1,65 @@
+"""A program for one rank: `python -m tests.patching.expert_ranks STORE RANK WORLD FOLDER`.
+
+transformers shares a model's experts out as it loads it. Patched, that model must give one plain model's step.
+"""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.tensor import DTensor
+from transformers.distributed import DistributedConfig
+
+import liger_kernels
+
+from .. import fast_interpreter
+from ..oracle import recording
+from .models import assert_same_gradients, batch, build, outcome, step
+
+
+def check(name, folder, config):
+    torch.manual_seed(0)
+    plain, inputs = build(name, experts="grouped_mm", num_key_value_heads=2), batch()
+    want, want_gradients = step(plain, inputs)
+    if dist.get_rank() == 0:
+        plain.save_pretrained(folder)
+    dist.barrier()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, distributed_config=config, experts_implementation="grouped_mm", use_kernels=False
+    ).train()
+    assert isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor)
+    report = liger_kernels.patch(model)
+    assert report.swapped.get("model.layers.0.mlp.experts") == "glu, with routing", report
+    with recording() as launches:
+        got, gradients = step(model, inputs)
+    assert outcome(model, "routing") == "ran" and launches.count("expert_gate_kernel") == 2
+    torch.testing.assert_close(got.loss, want.loss)
+    whole = {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in gradients.items()}
+    assert_same_gradients(whole, want_gradients)
+
+    liger_kernels.unpatch(model)
+    with recording() as launches:
+        torch.testing.assert_close(model(**inputs).loss, want.loss)
+    assert not launches
+
+
+if __name__ == "__main__":
+    store, rank, world, folder = sys.argv[1:]
+    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_RANK=rank)
+    torch.set_num_threads(1)
+    fast_interpreter.install()
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=int(world))
+    size = int(world)
+    for name, way in itertools.product(("qwen3_moe", "gpt_oss"), ("auto", "all_reduce")):
+        config = DistributedConfig(tp_size=size, ep_size=size, tp_plan={}, ep_implementation=way)
+        check(name, Path(folder) / f"{name} {way}", config)
+    styles = {".gate_up_proj": "packed_colwise", ".down_proj": "rowwise", "": "moe_tp_experts"}
+    in_parts = {f"model.layers.*.mlp.experts{name}": style for name, style in styles.items()}
+    check("qwen3_moe", Path(folder) / "each expert in parts", DistributedConfig(tp_size=size, tp_plan=in_parts))
+    print("passed", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()

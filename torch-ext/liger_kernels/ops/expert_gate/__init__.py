@@ -1,0 +1,1 @@
+"""All that lies between the experts' two matmuls: the first one's bias, the gate, and the router's share."""

@@ -75,6 +75,11 @@ def is_adapted(module: nn.Module) -> bool:
     return "base_layer" in private.submodules_of(module)
 
 
+def is_linear(module: nn.Module | None) -> bool:
+    """Whether it is meant as a linear layer, quantised or adapted perhaps. That does not say what it computes."""
+    return isinstance(module, nn.Linear) or (module is not None and is_adapted(module))
+
+
 def lora_kind(module: nn.Module) -> tuple[str, str] | None:
     """`LORA`, `LORA_OF_FOUR_BIT`, or None for any other module."""
     kind = type(module).__module__, type(module).__name__

@@ -41,7 +41,7 @@ class Callees(NamedTuple):
 
 @dataclass(eq=False)
 class AttentionFlow:
-    """Nodes of the forward's tree. All but the last three give a pending value."""
+    """Nodes of the forward's tree. Those up to `tail_turns` give pending values."""
 
     head_norms: dict[ast.AST, str] = field(default_factory=dict)  #: calls of parts that go on to a rotary function
     latent_norms: set[ast.AST] = field(default_factory=set)  #: calls of parts that go on to a linear layer
@@ -51,6 +51,8 @@ class AttentionFlow:
     tail_turns: set[ast.AST] = field(default_factory=set)  #: rotations of the latter
     joins: set[ast.AST] = field(default_factory=set)  #: of the two
     key_calls: set[ast.AST] = field(default_factory=set)
+    cuts: set[ast.AST] = field(default_factory=set)  #: calls of `tensor_split` at one index
+    concatenations: set[ast.AST] = field(default_factory=set)  #: of a list, after which nothing is changed in place
     settled: set[ast.AST] = field(default_factory=set)  #: where a value that may be pending is wanted as a tensor
 
 
@@ -104,6 +106,10 @@ def _may_change_tensors(node: ast.AST, parameters: Collection[str]) -> bool:
     return isinstance(node, _CHANGES_MODE_OR_ORDER)
 
 
+def _last_line(node: ast.AST) -> int:
+    return vars(node)["end_lineno"]
+
+
 class _Reader:
     def __init__(self, tree: ast.FunctionDef, callees: Callees) -> None:
         self.callees, self.flow = callees, AttentionFlow()
@@ -133,7 +139,7 @@ class _Reader:
         while around[-1] in self.parents:
             around.append(self.parents[around[-1]])
         for statement in sorted(self.assignments, key=lambda each: -each.lineno):
-            if (statement.end_lineno or 0) < use.lineno and use.id in names_in(statement.targets[0]):
+            if _last_line(statement) < use.lineno and use.id in names_in(statement.targets[0]):
                 yield statement
                 if statement not in self.parents or self.parents[statement] in around:
                     return
@@ -160,8 +166,8 @@ class _Reader:
         statement: ast.AST = value
         while not isinstance(statement, ast.stmt):
             statement = self.parents[statement]
-        first, last = statement.lineno, max([statement.end_lineno or 0, *mentions])
-        if any(vars(node)["lineno"] <= last and vars(node)["end_lineno"] >= first for node in self.hazards):
+        first, last = statement.lineno, max([_last_line(statement), *mentions])
+        if any(vars(node)["lineno"] <= last and _last_line(node) >= first for node in self.hazards):
             return False
         self.variables |= holders
         return True
@@ -182,9 +188,10 @@ class _Reader:
             match node:
                 case ast.Call(ast.Name(name), arguments) if with_norms and name in self.callees.take_norms:
                     heads = arguments[: self.callees.rotaries[name]]
-                    self.expected.update(heads)
-                    for argument in heads:
-                        self.flow.head_norms |= self.norms_before(argument, ["transpose"])
+                    norms = [self.norms_before(argument, ["transpose"]) for argument in heads]
+                    if all(norms):
+                        self.expected.update(heads)
+                        self.flow.head_norms.update(item for each in norms for item in each.items())
 
     def read_linear_layers(self) -> None:
         for node in self.nodes:
@@ -192,9 +199,6 @@ class _Reader:
                 self.expected.add(call.argument)
                 if part_call(call.argument):
                     self.flow.latent_norms.update(self.norms_before(call.argument, []))
-                for origin in self.origins(call.argument, []):
-                    if (gate := _gate(origin)) and self.may_wait(origin):
-                        self.flow.gates[origin] = gate
             match node:
                 case ast.Call(ast.Attribute(ast.Name("self"), name), [latent, shared], []):
                     if name in self.callees.key_methods and ast.Starred not in (type(latent), type(shared)):
@@ -202,7 +206,10 @@ class _Reader:
                         self.expected.add(latent)
                         self.flow.latent_norms.update(self.norms_before(latent, ["view"]))
 
-    def read_reshaped_gates(self) -> None:
+    def read_gates(self) -> None:
+        for node in self.nodes:
+            if isinstance(node, ast.BinOp) and (found := _gate(node)) and self.may_wait(node):
+                self.flow.gates[node] = found
         for gate in self.flow.gates.values():
             self.expected.add(gate.gate)
             for origin in self.origins(gate.gate, []):
@@ -239,6 +246,17 @@ class _Reader:
                 case "cat", [ast.Tuple(pieces) | ast.List(pieces)] if list(map(ast.unparse, pieces)) == [first, second]:
                     yield node, pieces
 
+    def read_chunks(self) -> None:
+        """Linear attention cuts its tokens in two and joins the results. In training the second part is empty."""
+        for node in self.nodes:
+            match node:
+                case ast.Call(ast.Attribute(ast.Name("torch"), name), arguments, [ast.keyword("dim")]):
+                    match name, arguments:
+                        case "tensor_split", [ast.Name(), ast.List([ast.Name()])]:
+                            self.flow.cuts.add(node)
+                        case "cat", [ast.Name()] if all(_last_line(each) < node.lineno for each in self.hazards):
+                            self.flow.concatenations.add(node)
+
     def settle_the_rest(self) -> None:
         flow = self.flow
         pending = {*flow.head_norms, *flow.latent_norms, *flow.gates, *flow.reshapes}
@@ -271,7 +289,8 @@ def attention_flow(tree: ast.FunctionDef, callees: Callees, *, head_norms: bool,
     reader.read_rotations(with_norms=head_norms)
     if others:
         reader.read_linear_layers()
-        reader.read_reshaped_gates()
+        reader.read_gates()
         reader.read_split_queries()
+        reader.read_chunks()
     reader.settle_the_rest()
     return reader.flow

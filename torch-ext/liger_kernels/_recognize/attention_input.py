@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._runtime.private import submodules_of
+from .adapters import is_linear
 from .data_flow import part_call, statements
 from .exact_source import exact_tree
 
@@ -34,15 +36,23 @@ class Masking(NamedTuple):
 
 @dataclass(eq=False)
 class InputFlow:
-    uses: list[Use] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)  #: in the order in which they run
     reads_dtype: bool = False
     maskings: dict[ast.AST, Masking] = field(default_factory=dict)  #: by the call
     other_uses: set[ast.AST] = field(default_factory=set)  #: where the input is wanted as a tensor
 
     def names(self, module: nn.Module) -> tuple[str, ...]:
-        """The parts that a call would apply to the input now. `ITSELF` comes last, if it has other uses."""
-        names = [name for name, condition in self.uses if condition is None or condition(module)]
-        return tuple(names[: names.index(ITSELF) + 1] if ITSELF in names else names)
+        """The parts that a call would apply to the input now, up to its first other use, for which `ITSELF` stands.
+
+        That use might change the input, so the parts after it are left to the forward.
+        """
+        parts, names = submodules_of(module), list[str]()
+        for name, condition in self.uses:
+            if condition is None or condition(module):
+                if name == ITSELF or name in names or (names and not is_linear(parts.get(name))):
+                    return (*names, ITSELF)
+                names.append(name)
+        return tuple(names)
 
 
 class _Branch(NamedTuple):
@@ -134,27 +144,19 @@ def _note_uses(flow: InputFlow, statement: ast.stmt, own: str, start: _Branch) -
 
 
 def input_flow(tree: ast.FunctionDef, namespace: Mapping[str, object]) -> InputFlow | None:
-    """None unless the forward's first use of its input's values is to project them.
-
-    Any other use might change the input, so it has to come after the last projection.
-    """
+    """None unless the forward applies parts to its input, and the module's settings tell which."""
     own, flow, branch = tree.args.args[1].arg, InputFlow(), _Branch()
     for statement in statements(tree):
         if masking := _masking(statement, own, namespace):
             flow.maskings.update([masking])
             continue
-        n_earlier = len(flow.uses)
         _note_uses(flow, statement, own, branch)
-        if len({use.name == ITSELF for use in flow.uses[n_earlier:]}) > 1:  # in an order that this does not know
-            return None
         if any(_binds(node, own) for node in ast.walk(statement)):
             if not isinstance(statement, ast.Assign) or any(_binds(node, own) for node in ast.walk(statement.value)):
                 return None
             break  # from here on, the name is another value's
         if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
             branch = branch._replace(is_certain=False)
-    parts = [use.name for use in flow.uses if use.name != ITSELF]
-    comes_first = [use.name for use in flow.uses[: len(parts)]] == parts
     assigns_settings = any(isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load) for n in ast.walk(tree))
     is_predictable = not (assigns_settings and any(use.condition for use in flow.uses))
-    return flow if parts and len(set(parts)) == len(parts) and comes_first and is_predictable else None
+    return flow if is_predictable and any(use.name != ITSELF for use in flow.uses) else None

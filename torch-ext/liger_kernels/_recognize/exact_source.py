@@ -1,12 +1,13 @@
 """A function's source, where that is proven to be what the function runs. Only such source may be edited and run."""
 
 import ast
+import copy
 import functools
 import linecache
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .probe import codes_in
+from .probe import Function, codes_in
 
 
 class _File(NamedTuple):
@@ -44,3 +45,18 @@ def exact_tree(function: object) -> ast.FunctionDef | None:
         return None
     lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
     return _tree_of(function.__code__, "".join(lines))
+
+
+def with_body(function: Function, tree: ast.FunctionDef, body: list[ast.stmt]) -> FunctionType:
+    """A copy of the function, whose `exact_tree` that is, with other statements. Tracebacks show its file and lines."""
+    old, changed = function.__code__, copy.copy(tree)
+    changed.body = body
+    module: Any = ast.parse(f"def enclosing({', '.join(old.co_freevars)}): pass")
+    module.body[0].body = [changed]
+    whole = compile(ast.fix_missing_locations(module), old.co_filename, "exec", dont_inherit=True)
+    code = next(each for each in codes_in(whole) if each.co_name == tree.name)
+    cells = dict(zip(old.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple(cells[name] for name in code.co_freevars)
+    new = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new

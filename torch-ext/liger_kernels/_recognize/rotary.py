@@ -1,5 +1,6 @@
 """Which RoPE a function is."""
 
+import ast
 import functools
 import inspect
 import itertools
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..ops.rope.op import promoted
 from ..ops.rope.reference import Pair, RopeOptions, reference
+from .exact_source import exact_tree, with_body
 from .probe import (
     OTHER_DTYPE,
     Function,
@@ -232,6 +234,23 @@ def _probe_function(function: Function) -> RotaryFormula | None:
     return _probe_complex(function) if len(names) == 3 else _probe_tables(function)
 
 
+def _where_k_is_given(function: Function) -> Function:
+    """Some functions turn q alone if k is None. This is their code for the other calls, which has no branch."""
+    tree = exact_tree(function)
+    if tree is None or len(tree.args.args) < 2 or not any(isinstance(each, ast.If) for each in tree.body):
+        return function
+    k, body = tree.args.args[1].arg, list[ast.stmt]()
+    for statement in tree.body:
+        earlier = (node for each in body for node in ast.walk(each))
+        is_rebound = any(isinstance(n, ast.Name) and n.id == k and not isinstance(n.ctx, ast.Load) for n in earlier)
+        arms = [statement]
+        if isinstance(statement, ast.If) and not is_rebound:
+            by_test = {f"{k} is not None": statement.body, f"{k} is None": statement.orelse}
+            arms = by_test.get(ast.unparse(statement.test), arms)
+        body += arms
+    return with_body(function, tree, body)
+
+
 @functools.cache
 def rotary_formula(function: object) -> RotaryFormula | None:
     """For whatever a model's code calls as its rotary function."""
@@ -239,4 +258,5 @@ def rotary_formula(function: object) -> RotaryFormula | None:
         function = original_function(type(function))
     if not isinstance(function, FunctionType):
         return None
-    return examine(_probe_function, function).formula or examine(_probe_one_tensor, function).formula
+    of_pair = examine(_probe_function, _where_k_is_given(function)).formula
+    return of_pair or examine(_probe_one_tensor, function).formula

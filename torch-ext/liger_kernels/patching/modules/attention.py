@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..._recognize.adapters import is_adapted
+from ..._recognize.adapters import is_linear
 from ..._recognize.attention_flow import Callees, attention_flow, is_editable
 from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
 from ..._recognize.exact_source import exact_tree
@@ -215,17 +215,13 @@ class AttentionSwap(Swap[AttentionFacts]):
         return {"forward": forward, **{method_name(name): method for name, method in methods.items()}}
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_adapted(module)
-
-
 def _may_mix_tokens(module: nn.Module, source: Function) -> bool:
     """Attention, or a module that takes the mask and is made of single layers, as Mamba's mixer is."""
     if _rotaries_called(source) or _asks_for_interface(source.__code__):
         return True
     parts = [part for part in submodules_of(module).values() if part is not None]
     takes_mask = MASK in source.__code__.co_varnames[: source.__code__.co_argcount]
-    return takes_mask and any(map(_is_linear, parts)) and all(_is_linear(p) or not submodules_of(p) for p in parts)
+    return takes_mask and any(map(is_linear, parts)) and all(is_linear(p) or not submodules_of(p) for p in parts)
 
 
 def _notes(facts: AttentionFacts) -> list[str]:
@@ -239,9 +235,7 @@ def _find_without_rotary(module: nn.Module) -> AttentionSwap | None:
     facts = AttentionSwap(fuse_projections=True, fuse_head_norms=False, has_rotary=False).recognize(type(module))
     if isinstance(facts, Left) or facts.edits is None or facts.edits.input is None:
         return None
-    parts = [submodules_of(module).get(name) for name, _ in facts.edits.input.uses]
-    present = [part for part in parts if part is not None]
-    if not present or not all(map(_is_linear, present)):
+    if not any(is_linear(submodules_of(module).get(name)) for name in facts.edits.input.names(module)[:1]):
         return None
     notes = ["its linear layers", *_notes(facts)]
     if unknown := _unknown(inspect.unwrap(type(module).forward)):

@@ -1,16 +1,14 @@
 """Attention's own source, with calls of `attention_parts` in the places that its two flows name."""
 
 import ast
-import copy
 from collections.abc import Mapping
-from types import CodeType
 from typing import Any, NamedTuple
 
 from ..._recognize.attention_flow import AttentionFlow
 from ..._recognize.attention_input import InputFlow
 from ..._recognize.data_flow import part_call
-from ..._recognize.probe import Function, codes_in
-from ..wrappers import copied
+from ..._recognize.exact_source import with_body
+from ..._recognize.probe import Function
 from . import attention_parts as parts
 
 
@@ -77,23 +75,15 @@ class _Editor:
             )
         if node in flow.joins:
             return _call(parts.join_channels, *self(node.args[0].elts))
+        if node in flow.cuts:
+            return _call(parts.cut, self(node.args[0]), self(node.args[1].elts[0]), self(node.keywords[0].value))
+        if node in flow.concatenations:
+            return _call(parts.concatenated, self(node.args[0]), self(node.keywords[0].value))
         if node in flow.key_calls:
             return _call(node.func.attr, *self(node.args))
         return None
 
 
-def _compiled(tree: ast.FunctionDef, like: CodeType) -> CodeType:
-    """Inside a function that has `like`'s free variables. Tracebacks still show the model's own file and lines."""
-    module: Any = ast.parse(f"def enclosing({', '.join(like.co_freevars)}): pass")
-    module.body[0].body = [tree]
-    whole = compile(ast.fix_missing_locations(module), like.co_filename, "exec", dont_inherit=True)
-    return next(code for code in codes_in(whole) if code.co_name == tree.name)
-
-
 def edited(function: Function, edits: Edits, tail_rotaries: Mapping[str, str]) -> Function:
     """A copy of the forward with these edits. `tail_rotaries` has the global for each rotary's `tail_replacement`."""
-    tree = copy.copy(edits.tree)
-    tree.body = _Editor(edits, tail_rotaries)(tree.body)
-    code = _compiled(tree, function.__code__)
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return copied(function, code, tuple(cells[name] for name in code.co_freevars))
+    return with_body(function, edits.tree, _Editor(edits, tail_rotaries)(edits.tree.body))

@@ -1,5 +1,6 @@
 """What attention's edited code calls. Each is a method of the module, and does what the code that it replaces did."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +80,9 @@ def _with_pending_input(self: nn.Module, name: str, x: PendingNorm | PendingGate
 def apply_part(self: nn.Module, name: str, x: Any) -> Any:
     """`self.name(x)`"""
     if isinstance(x, Projected):
-        return x.take(name)
+        if name in x.outputs:
+            return x.take(name)
+        x = x.outputs[ITSELF]
     if isinstance(x, Pending):
         if isinstance(x, (PendingNorm, PendingGate)) and x.value is None:
             if (output := _with_pending_input(self, name, x)) is not None:
@@ -131,7 +134,7 @@ def reshaped_gate(self: nn.Module, x: Any, *shape: Any) -> Any:
 def times_gate(self: nn.Module, *, x: Any, gate: Any) -> Any:
     """`x * gate.sigmoid()`"""
     if type(x) is Tensor and x.is_floating_point() and x.dim() and not torch.compiler.is_compiling():
-        if isinstance(gate, PendingReshape) and gate.would_have(x.shape) and gate.x.dtype == x.dtype:
+        if isinstance(gate, PendingReshape) and gate.value is None and gate.would_be_like(x):
             return PendingGate(x, gate.x)
         gate = settled(gate)
         if type(gate) is Tensor and (gate.shape, gate.dtype, gate.device) == (x.shape, x.dtype, x.device):
@@ -146,9 +149,26 @@ def split_channels(self: nn.Module, x: Tensor, sizes: list[int]) -> tuple[Piece,
 
 
 def join_channels(self: nn.Module, head: Any, tail: Any) -> Tensor:
-    if isinstance(head, Piece) and not head.is_tail and isinstance(tail, TurnedTail) and tail.source is head.source:
-        return tail.whole
+    if isinstance(head, Piece) and isinstance(tail, TurnedTail) and tail.source is head.source:
+        if not head.is_tail and head.value is None:  # nobody has seen it, so nobody has changed it
+            return tail.whole
     return torch.cat((settled(head), settled(tail)), dim=-1)
+
+
+def cut(self: nn.Module, x: Tensor, index: Any, axis: int) -> Sequence[Tensor]:
+    """`torch.tensor_split(x, [index], axis)`. The backward of a slice fills and copies, even if it has all of x."""
+    if type(index) is int and type(x) is Tensor and index == x.shape[axis]:
+        return x, x.narrow(axis, index, 0)
+    return torch.tensor_split(x, [index], dim=axis)
+
+
+def concatenated(self: nn.Module, tensors: Any, axis: int) -> Tensor:
+    """`torch.cat(tensors, axis)`, without a copy of a single result in training."""
+    if type(tensors) is list and len(tensors) == 1 and not torch.compiler.is_compiling():
+        (x,) = tensors
+        if torch.is_grad_enabled() and x.grad_fn is not None and x.is_contiguous() and -x.dim() <= axis < x.dim():
+            return x
+    return torch.cat(tensors, dim=axis)
 
 
 def keys_method(name: str, plain: Function) -> Function:
@@ -176,5 +196,5 @@ def keys_method(name: str, plain: Function) -> Function:
 
 METHODS: tuple[Function, ...] = (
     *(input_itself, masked, as_tensor, apply_part, head_norm, latent_norm),
-    *(reshaped_gate, times_gate, split_channels, join_channels),
+    *(reshaped_gate, times_gate, split_channels, join_channels, cut, concatenated),
 )

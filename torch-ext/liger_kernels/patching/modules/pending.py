@@ -5,7 +5,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...fused.gated_output import gated
@@ -68,10 +67,11 @@ class PendingReshape(Pending):
     def compute(self) -> Tensor:
         return self.x.reshape(self.sizes)
 
-    def would_have(self, shape: torch.Size) -> bool:
-        if self.x.numel() != shape.numel() or len(self.sizes) != len(shape) or self.sizes.count(-1) > 1:
+    def would_be_like(self, other: Tensor) -> bool:
+        x, sizes = self.x, self.sizes
+        if (x.numel(), len(sizes), x.dtype, x.device) != (other.numel(), other.dim(), other.dtype, other.device):
             return False
-        return all(size in (-1, length) for size, length in zip(self.sizes, shape, strict=True))
+        return sizes.count(-1) < 2 and all(size in (-1, n) for size, n in zip(sizes, other.shape, strict=True))
 
 
 class PendingGate(Pending):

@@ -101,7 +101,7 @@ def takes_norms(formula: RotaryFormula) -> bool:
 
 
 def _is_probed_for_tables(inputs: tuple[Any, ...], named: Mapping[str, Any]) -> bool:
-    return len(inputs) == 4 and len(named) == ("unsqueeze_dim" in named)
+    return len(inputs) == 4 and inputs[1] is not None and len(named) == ("unsqueeze_dim" in named)
 
 
 def _ours(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> Pair | Tensor | None:
@@ -114,10 +114,11 @@ def _ours(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapping[str, A
             return None
         x, cos, sin = *inputs, *[named[name] for name in by_name]
         return _one_tensor(formula.rotation, x, cos, sin, named.get("unsqueeze_dim"))
+    if len(inputs) < 2 or inputs[1] is None:
+        return None
     if isinstance(formula, SectionFormula):
         return _with_sections(formula, *inputs) if len(inputs) == 5 and not named else None
-    is_probed = len(inputs) >= 2 and len(inputs) + len(named) == 3
-    return _with_complex(formula, *inputs, *named.values()) if is_probed else None
+    return _with_complex(formula, *inputs, *named.values()) if len(inputs) + len(named) == 3 else None
 
 
 def _of_whole_heads(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> _Rotation | None:
@@ -127,7 +128,7 @@ def _of_whole_heads(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapp
         return rotation if rotation.options.rotary_dim == inputs[0].shape[-1] else None
     if isinstance(formula, ComplexFormula) and formula.heads_first and len(inputs) == 3 and not named:
         q, k, frequencies = inputs
-        if frequencies.is_complex():
+        if k is not None and frequencies.is_complex():
             _note("rope", q, frequencies)
             table = torch.view_as_real(frequencies.to(q.device).resolve_conj()).flatten(-2)
             return _Rotation(

@@ -143,6 +143,11 @@ LOSS_PARAMETERS = (
     "logits, labels, vocab_size, num_items_in_batch=None, ignore_index=-100, shift_labels=None, hidden_states=None, "
     "lm_head_weight=None, lm_head_bias=None, **kwargs"
 )
+CONVOLUTION_PARAMETERS = {
+    layers.LigerCausalConv1d: "x, weight, bias=None, activation=None, dilation=1, **kwargs",
+    layers.LigerCausalConv1dUndilated: "x, weight, bias=None, activation=None, **kwargs",
+    layers.LigerCausalConv1dUpdate: "x, state, weight, bias=None, activation=None",
+}
 LAYERS = [layer for name in layers.__all__ if isinstance(layer := getattr(layers, name), type)]
 WITHOUT_A_KERNEL = (layers.LigerLinear, layers.LigerSiLU, layers.LigerGELU, layers.LigerGELUTanh)
 
@@ -165,6 +170,12 @@ def case(layer, device):
     if layer in MLP_LAYERS:
         mlp, act = placeholder(**projections(device)), F.silu if "SwiGLU" in layer.__name__ else GELU_TANH
         return mlp, lambda x: mlp.down_proj(act(mlp.gate_proj(x)) * mlp.up_proj(x)), [randn(2, 11, 8, device=device)]
+    if layer in CONVOLUTION_PARAMETERS:
+        module, taps = placeholder(f"self, {CONVOLUTION_PARAMETERS[layer]}"), randn(3, 4, device=device)
+        if layer is layers.LigerCausalConv1dUpdate:  # no tap meets the state, which each call changes
+            state, taps = torch.zeros(2, 3, 0, device=device), randn(3, 1, device=device)
+            return module, lambda x, state, taps: x * taps, [x, state, taps]
+        return module, lambda x, taps: F.conv1d(F.pad(x, (3, 0)), taps[:, None], groups=3), [x, taps]
     if layer is layers.LigerLinear:
         plain = nn.Linear(64, 5, device=device)
         return placeholder(weight=plain.weight, bias=plain.bias), plain, [x]
@@ -176,7 +187,7 @@ def case(layer, device):
 def with_gradients(function, inputs, module):
     outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    leaves = [t for t in (*inputs, *module.parameters()) if getattr(t, "requires_grad", False)]
+    leaves = [t for t in (*inputs, *module.parameters()) if getattr(t, "requires_grad", False) and t.is_leaf]
     return outputs, torch.autograd.grad(outputs, leaves, [y.detach().cos() for y in outputs])
 
 
@@ -303,6 +314,8 @@ def unknown_case(layer, device):
     module, formula, inputs = case(layer, device)
     count = len(inputs)
     type(module).forward = lambda self, *inputs, **named: formula(*inputs[:count]) if inputs else None
+    if layer in CONVOLUTION_PARAMETERS:
+        return module, inputs, "it takes (self, *inputs, **named)"
     return module, inputs, "it is not transformers'" if "Loss" in layer.__name__ else "`<lambda>` branches"
 
 

@@ -136,13 +136,13 @@ def test_updates_continue_a_sequence(width, length, dtype, device, launches, til
 
 
 @pytest.mark.parametrize(("tokens", "transposed", "grad"), [(3, False, False), (1, True, False), (1, False, True)])
-def test_updates_beyond_the_one_token_kernel(tokens, transposed, grad, device, launches):
+def test_updates_of_several_tokens_other_states_and_with_gradients(tokens, transposed, grad, device, launches):
     x, weight = randn(1, 2, tokens, device=device, grad=grad), randn(2, 4, device=device, grad=grad)
     state = laid_out("last" if transposed else "first", 1, 2, 4, device=device, grad=False)
     state = state if transposed else state.contiguous()
     whole = torch.cat([state, x], 2)
     got, want = causal_conv1d_update(x, state, weight), eager(whole, weight)[:, :, -tokens:]
-    assert launches and "update_kernel" not in launches
+    assert launches == ["update_kernel" if transposed else "taps_kernel"]
     torch.testing.assert_close(got, want)
     assert torch.equal(state, whole[:, :, -4:])
     if grad:

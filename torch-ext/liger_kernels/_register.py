@@ -1,10 +1,12 @@
 """Points the layer hooks of `kernels` and transformers at this copy of the package."""
 
+import inspect
 from dataclasses import dataclass
 
 from torch import nn
 
 from . import layers, saving
+from ._recognize.convolutions import written_function
 from .patching.integrations.use_kernels import patch_on_use_kernels
 from .patching.switches import Switches, check_switches
 
@@ -15,6 +17,8 @@ LAYER_OF_HOOK: dict[str, type[nn.Module]] = {
     "RMSNormZeroCentered": layers.LigerRMSNormZeroCentered,
     "RMSNormGated": layers.LigerRMSNormGated,
     "rotary_pos_emb": layers.liger_rotary_pos_emb_layer,
+    "causal_conv1d_fn": layers.LigerCausalConv1d,
+    "causal_conv1d_update": layers.LigerCausalConv1dUpdate,
     "SwiGLUMLP": layers.LigerSwiGLUMLP,
     "GeGLUMLP": layers.LigerGEGLUMLP,
     "Linear": layers.LigerLinear,
@@ -39,6 +43,8 @@ class ImportedLayer:
         return self.layer.__name__
 
     def load(self) -> type[nn.Module]:
+        if self.layer is layers.LigerCausalConv1d and _convolution_lacks_dilation():
+            return layers.LigerCausalConv1dUndilated
         return self.layer
 
     def __reduce__(self) -> saving.Reduction:
@@ -79,6 +85,18 @@ def register_layers(*, hooks_only: bool = False, skip_padding: bool | None = Non
         ours = dict.fromkeys([*DEVICES, *ranges], ImportedLayer(layer))
         register_kernel_mapping({hook: ours})
         entry.update(ours)
+
+
+def _convolution_lacks_dilation() -> bool:
+    """Whether that of the installed transformers does. All its models have copies of one function."""
+    try:
+        from transformers.models.lfm2.modeling_lfm2 import causal_conv1d_fn
+    except ImportError:
+        return False
+    return (
+        callable(causal_conv1d_fn)
+        and "dilation" not in inspect.signature(written_function(causal_conv1d_fn)).parameters
+    )
 
 
 def _transformers_mapping() -> dict[str, dict[object, object]]:

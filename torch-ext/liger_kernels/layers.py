@@ -14,29 +14,37 @@ from torch import Tensor, nn
 
 from ._recognize.activations import ACTIVATION_KEYS
 from ._recognize.choice import (
+    choose_convolution,
     choose_mlp,
     choose_norm,
     choose_rotary,
+    choose_update,
     holds_a_place,
     may_replace_activation,
     may_replace_linear,
     may_replace_loss,
     warn_once,
 )
+from ._recognize.convolutions import ConvFormula
 from ._recognize.mlps import MlpFormula
 from ._recognize.norms import NormFormula
 from ._recognize.probe import original_function
 from ._recognize.rotary import TableFormula
-from ._runtime import check_choice
+from ._runtime import check_choice, why_reference
 from .fused.sharded_mlp import in_shards, square_shards
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import Loss
+from .ops.causal_conv.op import causal_conv1d_update
 from .ops.glu.op import activated, glu
 from .ops.norm.op import norm
 from .ops.rope.op import rope, rotate
 from .ops.rope.reference import Pair
+from .patching.integrations.convolution_calls import convolve, despite, why_no_kernel
 
 __all__ = [
+    "LigerCausalConv1d",
+    "LigerCausalConv1dUndilated",
+    "LigerCausalConv1dUpdate",
     "LigerForCausalLMLoss",
     "LigerForCausalLMLossLayer",
     "LigerGEGLUMLP",
@@ -166,6 +174,81 @@ def liger_rotary_pos_emb(
 ) -> tuple[Tensor, Tensor]:
     """Llama's `apply_rotary_pos_emb` as a function."""
     return rope(q, k, cos, sin, unsqueeze_dim, promote=True)
+
+
+_CONVOLUTION = ConvFormula()
+
+
+def _convolution(
+    module: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, named: dict[str, Any]
+) -> Tensor:
+    formula = _CONVOLUTION if isinstance(module, _Layer) else choose_convolution(type(module), _CONVOLUTION)
+    if formula is None:
+        return _original(module, x, weight, bias, activation, **named)
+    dilation = named.get("dilation", 1)
+    if _has_no_original(module):
+        check_choice(formula.activations, activation=activation)
+    elif obstacle := formula.obstacle(activation, dilation, named):
+        warn_once(type(module), obstacle)
+        return despite(obstacle, _original, module, x, weight, bias, activation, **named)
+    elif why_no_kernel(formula, x, weight, named):
+        return _original(module, x, weight, bias, activation, **named)
+    return convolve(formula, x, weight, bias, activation, dilation, named)
+
+
+class LigerCausalConv1d(_Layer):
+    """For the `causal_conv1d_fn` hook: `causal_conv1d`. It takes boundaries from `seq_idx` or `cu_seq_lens_q`."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        dilation: int = 1,
+        **kwargs: Any,
+    ) -> Tensor:
+        named = kwargs if dilation == 1 else {**kwargs, "dilation": dilation}
+        return _convolution(self, hidden_states, weight, bias, activation, named)
+
+
+class LigerCausalConv1dUndilated(_Layer):
+    """The same for a hook that has no `dilation`, as in transformers 5.17: `kernels` wants the signatures to match."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        return _convolution(self, hidden_states, weight, bias, activation, kwargs)
+
+
+class LigerCausalConv1dUpdate(_Layer):
+    """For the `causal_conv1d_update` hook: the function of that name."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        conv_state: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        formula = _CONVOLUTION if isinstance(self, _Layer) else choose_update(type(self), _CONVOLUTION)
+        arguments = hidden_states, conv_state, weight, bias
+        if formula is None:
+            return _original(self, *arguments, activation)
+        if _has_no_original(self):
+            check_choice(formula.activations, activation=activation)
+        elif obstacle := formula.obstacle(activation, 1, {}):
+            warn_once(type(self), obstacle)
+            return _original(self, *arguments, activation)
+        elif why_reference(hidden_states, weight):
+            return _original(self, *arguments, activation)
+        return causal_conv1d_update(*arguments, formula.kind_of(activation))
 
 
 _SWIGLU, _GEGLU = MlpFormula(fixed_activation="silu"), MlpFormula(fixed_activation="gelu_tanh")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .activations import examine_activation
+from .convolutions import ConvFormula, examine_convolution, examine_update
 from .linears import examine_linear
 from .mlps import MlpFormula, examine_mlp
 from .norms import NormFormula, examine_norm
@@ -88,6 +89,24 @@ def _with_default_axis_of(function: Function, formula: TableFormula) -> TableFor
 @torch.compiler.assume_constant_result
 def choose_mlp(cls: ModuleClass, own: MlpFormula) -> MlpFormula | None:
     return _choose(examine_mlp, cls, own)
+
+
+def _examine_convolution(cls: ModuleClass) -> Finding[ConvFormula]:
+    return examine_convolution(written_forward(cls))
+
+
+@torch.compiler.assume_constant_result
+def choose_convolution(cls: ModuleClass, own: ConvFormula) -> ConvFormula | None:
+    return _choose(_examine_convolution, cls, own)
+
+
+def _examine_update(cls: ModuleClass) -> Finding[ConvFormula]:
+    return examine_update(written_forward(cls))
+
+
+@torch.compiler.assume_constant_result
+def choose_update(cls: ModuleClass, own: ConvFormula) -> ConvFormula | None:
+    return _choose(_examine_update, cls, own)
 
 
 @torch.compiler.assume_constant_result

@@ -14,15 +14,25 @@ from ..op_spec import Benchmark, OpSpec, Sweep
 _QWEN3_5 = MODEL.but(batch=4, tokens=2048, hidden=8192)
 
 
-def _inputs(new: Inputs, *, channels_last: bool = True) -> tuple[Tensor, ...]:
-    x = new.rows(new.hidden).detach().transpose(1, 2)
-    return (x if channels_last else x.contiguous()).requires_grad_(), new(new.hidden, 4, scale=0.5)
+def _inputs(new: Inputs) -> tuple[Tensor, ...]:
+    return new.rows(new.hidden).detach().transpose(1, 2).requires_grad_(), new(new.hidden, 4, scale=0.5)
 
 
-def _packed_inputs(new: Inputs, *, channels_last: bool) -> tuple[Tensor, ...]:
-    """Each row has three sequences."""
-    seq_idx = (torch.arange(new.tokens) * 3 // (new.tokens + 1)).int().repeat(new.batch, 1)
-    return *_inputs(new, channels_last=channels_last), new(new.hidden), seq_idx.to(new.device)
+def _three_sequences(x: Tensor) -> Tensor:
+    batch, _, tokens = x.shape
+    return (torch.arange(tokens) * 3 // (tokens + 1)).int().repeat(batch, 1).to(x.device)
+
+
+def _packed_inputs(new: Inputs) -> tuple[Tensor, ...]:
+    x, weight = _inputs(new)
+    return x, weight, new(new.hidden), _three_sequences(x)
+
+
+def _channels_first_inputs(new: Inputs) -> tuple[Tensor, ...]:
+    """Its kernel tiles the tokens, so there are `hidden` of those."""
+    channels = new.heads + 1
+    x = new(new.batch, channels, new.hidden)
+    return x, new(channels, 5, scale=0.5), new(channels), _three_sequences(x)
 
 
 def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -64,7 +74,7 @@ SPECS = [
     ),
     OpSpec(
         "causal_conv1d[packed]",
-        inputs=partial(_packed_inputs, channels_last=True),
+        inputs=_packed_inputs,
         ours=lambda x, weight, bias, seq_idx: causal_conv1d(x, weight, bias, "silu", seq_idx=seq_idx),
         eager=_packed,
         sweep=Sweep("hidden", (8192, 577)),
@@ -72,10 +82,10 @@ SPECS = [
     ),
     OpSpec(
         "causal_conv1d[channels first]",
-        inputs=partial(_packed_inputs, channels_last=False),
+        inputs=_channels_first_inputs,
         ours=lambda x, weight, bias, seq_idx: causal_conv1d(x, weight, bias, "silu", seq_idx=seq_idx),
         eager=_packed,
-        sweep=Sweep("hidden", (577,)),
+        sweep=Sweep("hidden", (2048, 5)),
         benchmarks=(),
     ),
     OpSpec(

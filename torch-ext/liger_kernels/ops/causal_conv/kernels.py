@@ -7,7 +7,7 @@ the dilation it looks back: the weight's last column has lag 0.
 
 from ..._runtime import jit, tl
 from .._shared.activations import activate
-from .._shared.tile_access import load, quick_exp, store, store_if_given
+from .._shared.tile_access import load, store, store_if_given
 
 #: The widest convolution whose inputs `window_kernel` holds.
 WINDOW = 4
@@ -19,7 +19,7 @@ def _activate(z, KIND: tl.constexpr, UNFUSED: tl.constexpr):
     if KIND == "identity":
         y, slope = z, 1.0
     elif KIND == "silu" and not UNFUSED:
-        root = tl.rsqrt(1.0 + quick_exp(-z))
+        root = tl.rsqrt(1.0 + tl.exp2(z * -1.4426950408889634))
         sigmoid = root * root
         y = z * sigmoid
         slope = sigmoid + y * (1.0 - sigmoid)
@@ -71,9 +71,9 @@ def window_kernel(
     n_runs,
     n_rounds,
     x_batch_stride,
-    x_stride,
     dy_batch_stride,
-    dy_stride,
+    X_STRIDE: tl.constexpr,
+    DY_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     DILATION: tl.constexpr,
@@ -94,7 +94,7 @@ def window_kernel(
     for item in range(tl.program_id(0), n_items, tl.num_programs(0)):
         start, part = item % ACROSS * COLS, item // ACROSS
         phase, run, batch = part % DILATION, part // DILATION % n_runs, tl.cast(part // DILATION // n_runs, tl.int64)
-        channels, present = start + span, CHANNELS - start
+        channels, present = start + span, COLS if CHANNELS % COLS == 0 else CHANNELS - start
         inside = span < present
         w0 = _tap(W, channels, inside, 0, WIDTH, CHANNELS, UNFUSED)
         w1 = _tap(W, channels, inside, 1, WIDTH, CHANNELS, UNFUSED)
@@ -107,11 +107,15 @@ def window_kernel(
         id1, id2, id3 = 0, 0, 0
         first = run * (n_rounds * UNROLL - LEAD) * DILATION + phase
         for turn in tl.range(0, n_rounds, num_stages=STAGES):
-            for within in tl.static_range(UNROLL):
-                token = first + (turn * UNROLL + within - LEAD) * DILATION
-                exists, owned, row = (token >= 0) & (token < n_tokens), token >= first, tl.cast(token, tl.int64)
+            top = first + (turn * UNROLL - LEAD) * DILATION
+            x_at = batch * x_batch_stride + tl.cast(top, tl.int64) * X_STRIDE + start
+            dy_at = batch * dy_batch_stride + tl.cast(top, tl.int64) * DY_STRIDE + start
+            out_at = (batch * n_tokens + top) * CHANNELS + start
+            for ahead in tl.static_range(0, UNROLL * DILATION, DILATION):
+                token = top + ahead
+                exists, owned = (token >= 0) & (token < n_tokens), token >= first
                 readable = span < tl.where(exists, present, 0)
-                x0 = load(X + (batch * x_batch_stride + row * x_stride + start) + span, readable)
+                x0 = load(X + x_at + span + ahead * X_STRIDE, readable)
                 id0 = 0 if IDS is None else tl.load(IDS + batch * n_tokens + tl.where(exists, token, 0))
                 seen1 = _across(x1, id1 == id0, IDS, 1, WIDTH)
                 seen2 = _across(x2, id2 == id0, IDS, 2, WIDTH)
@@ -120,16 +124,16 @@ def window_kernel(
                 y, slope = _activate(z + w1 * seen1 + w2 * seen2 + w3 * seen3, ACTIVATION, UNFUSED)
                 if DY is None:
                     writable = span < tl.where(exists & owned, present, 0)
-                    store(OUT + ((batch * n_tokens + row) * CHANNELS + start) + span, y, writable)
+                    store(OUT + out_at + span + ahead * CHANNELS, y, writable)
                 else:
-                    dz = slope * load(DY + (batch * dy_batch_stride + row * dy_stride + start) + span, readable)
+                    dz = slope * load(DY + dy_at + span + ahead * DY_STRIDE, readable)
                     finished = dx3 + w3 * _across(dz, id3 == id0, IDS, 3, WIDTH)
                     dx3 = dx2 + w2 * _across(dz, id2 == id0, IDS, 2, WIDTH)
                     dx2 = dx1 + w1 * _across(dz, id1 == id0, IDS, 1, WIDTH)
                     dx1 = w0 * dz
                     behind = token - 3 * DILATION
                     writable = span < tl.where(owned & (behind >= 0) & (behind < n_tokens), present, 0)
-                    store(OUT + ((batch * n_tokens + behind) * CHANNELS + start) + span, finished, writable)
+                    store(OUT + out_at + span + (ahead - 3 * DILATION) * CHANNELS, finished, writable)
                     dz = tl.where(owned, dz, 0.0)
                     dw0, dw1, dw2, dw3 = dw0 + dz * x0, dw1 + dz * seen1, dw2 + dz * seen2, dw3 + dz * seen3
                     db += dz
@@ -221,7 +225,6 @@ def update_kernel(
     OUT,
     n_items,
     x_stride,
-    state_stride,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     LENGTH: tl.constexpr,
@@ -236,7 +239,7 @@ def update_kernel(
     for item in range(tl.program_id(0), n_items, tl.num_programs(0)):
         start, batch = item % ACROSS * ROWS, tl.cast(item // ACROSS, tl.int64)
         inside, rows, live = span < CHANNELS - start, start + span[:, None], span[:, None] < CHANNELS - start
-        state = STATE + batch * state_stride + rows * LENGTH + slots
+        state = STATE + batch * (CHANNELS * LENGTH) + rows * LENGTH + slots
         x = load(X + (batch * x_stride + start) + span, inside)[:, None]
         window = tl.where(slots == WIDTH - 1, x, load(state + (LENGTH - WIDTH + 1), live & (slots < WIDTH - 1)))
         moved = tl.where(slots == LENGTH - 1, x, load(state + 1, live & (slots < LENGTH - 1)))

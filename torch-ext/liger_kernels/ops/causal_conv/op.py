@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from ... import _runtime as rt
 from .._shared.activations import ACTIVATIONS
 from .kernels import WINDOW
-from .passes import ConvInputs, backward, forward, readable, update
+from .passes import ConvInputs, backward, forward, readable, update, update_in_place
 from .reference import IDENTITY, ConvOptions, check, check_seq_idx, check_state, reference
 
 _ACTIVATION_OF: dict[str | None, str] = {None: IDENTITY, "swish": "silu"} | {name: name for name in ACTIVATIONS}
@@ -85,16 +85,14 @@ def causal_conv1d_update(
         return causal_conv1d_update(x[:, :, None], conv_state, weight, bias, activation)[:, :, 0]
     kind = _activation(activation)
     rt.require(conv_state=conv_state, weight=weight)
-    if rt.route(x, conv_state, weight, bias) == rt.DIRECT and not is_compiling():
-        y = update(x, conv_state, weight, bias, kind)
-        if y is not None:
-            return y
+    if rt.route(x, conv_state, weight, bias) == rt.DIRECT and x.shape[2:] == (1,) and conv_state.numel():
+        if conv_state.is_contiguous() and not is_compiling():
+            return update_in_place(x, conv_state, weight, bias, kind)
+        updated = update(x, conv_state, weight, bias, kind)
+        conv_state.copy_(updated.state)
+        return updated.y
     check(x, weight, bias)
     check_state(x, conv_state, weight)
     inputs = torch.cat([conv_state, x], dim=-1)
     conv_state.copy_(inputs[:, :, x.shape[2] :])
-    if is_compiling():  # which makes one kernel of all this
-        y = reference(inputs, weight, bias, None, ConvOptions(kind))
-    else:
-        y = causal_conv1d(inputs, weight, bias, activation)
-    return y[:, :, conv_state.shape[2] :].to(x.dtype)
+    return causal_conv1d(inputs, weight, bias, activation)[:, :, conv_state.shape[2] :].to(x.dtype)

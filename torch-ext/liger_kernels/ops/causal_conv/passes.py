@@ -26,6 +26,11 @@ class ConvGrads(NamedTuple):
     bias: Tensor | None
 
 
+class Updated(NamedTuple):
+    y: Tensor
+    state: Tensor
+
+
 class _Convolution(NamedTuple):
     """A launch, and how many parts of the parameters' gradients it leaves."""
 
@@ -78,9 +83,9 @@ def _plan_window(x: Layout, dy: Layout | None, width: int, options: ConvOptions)
         n_runs=n_runs,
         n_rounds=n_rounds,
         x_batch_stride=x.strides[0],
-        x_stride=x.strides[2],
         dy_batch_stride=dy.strides[0] if dy else 0,
-        dy_stride=dy.strides[2] if dy else 0,
+        X_STRIDE=x.strides[2],
+        DY_STRIDE=dy.strides[2] if dy else 0,
         ACTIVATION=options.activation,
         WIDTH=width,
         DILATION=options.dilation,
@@ -151,7 +156,7 @@ def _plan_backward(
 
 
 def _empty_like(x: Tensor, options: ConvOptions) -> Tensor:
-    batch, channels, n_tokens = x.shape
+    _, channels, n_tokens = x.shape
     strides = (channels * n_tokens, 1, channels) if options.channels_last else (channels * n_tokens, n_tokens, 1)
     return x.new_empty_strided(x.shape, strides)
 
@@ -193,17 +198,13 @@ def backward(inputs: ConvInputs, dy: Tensor, options: ConvOptions, *, weight_gra
 
 
 @rt.planned
-def _plan_update(x: Layout, state: Layout, weight: Layout, bias: Layout | None, activation: str) -> rt.Launch | None:
-    """None for more than one token, and for a state whose channels do not lie one after another."""
+def _plan_update(x: Layout, state: Layout, weight: Layout, bias: Layout | None, activation: str) -> rt.Launch:
     check(x, weight, bias)
     check_state(x, state, weight)
     batch, channels, length = state.shape
-    is_dense = tuple(state.strides[1:]) == (length, 1) and (batch == 1 or state.strides[0] >= channels * length)
-    if x.shape[2] != 1 or not is_dense or 0 in state.shape:
-        return None
     slots = max(length, weight.width)
     tiles = rt.plan_tiles(rt.chip(x.device), rt.Pattern.MAP, slots, streamed=16, fp32_values=8)
-    cols = max(rt.ceil_pow2(slots), tiles.cols if tiles.unfused else 1)
+    cols = max(rt.ceil_pow2(slots), tiles.cols if tiles.unfused else 1)  # only Ascend pads a short row
     rows = max(1, tiles.rows * tiles.cols // cols)
     n_items, copies_x = batch * rt.ceil_div(channels, rows), x.strides[1] != 1
     return rt.Launch(
@@ -214,7 +215,6 @@ def _plan_update(x: Layout, state: Layout, weight: Layout, bias: Layout | None, 
         copy=[0] if copies_x else [],
         n_items=n_items,
         x_stride=channels if copies_x else x.strides[0],
-        state_stride=state.strides[0],
         ACTIVATION=activation,
         WIDTH=weight.width,
         LENGTH=length,
@@ -225,12 +225,21 @@ def _plan_update(x: Layout, state: Layout, weight: Layout, bias: Layout | None, 
     )
 
 
-def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor | None:
-    """None where the kernel does not apply. It overwrites `state`, which a custom op cannot: not for compiled code."""
+def update_in_place(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """For one token and a contiguous state. A custom op cannot overwrite that, so it is not for compiled code."""
     launch = _plan_update(layout(x), layout(state), layout(weight), layout(bias), activation)
-    if launch is None:
-        return None
     y = x.new_empty(x.shape)
     launch(x, state, weight.contiguous(), None if bias is None else bias.contiguous(), y)
     torch.autograd.graph.increment_version(state)
     return y
+
+
+def _empty_update(x: Tensor, state: Tensor, **_: object) -> Updated:
+    return Updated(x.new_empty(x.shape), state.new_empty(state.shape))
+
+
+@rt.op_pass("causal_conv_update", outputs=_empty_update)
+def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Updated:
+    """For one token."""
+    state = state.clone(memory_format=torch.contiguous_format)
+    return Updated(update_in_place(x, state, weight, bias, activation), state)

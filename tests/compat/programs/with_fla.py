@@ -1,6 +1,7 @@
 """Qwen3.5 with our convolution and flash-linear-attention's delta rule: a packed batch trains as its sequences do."""
 
 import copy
+import sys
 
 import torch
 import triton
@@ -8,8 +9,16 @@ import triton
 from liger_kernels import _runtime
 
 DEVICE = _runtime.default_device()
-_autotune = triton.autotune
-triton.autotune = lambda configs, *rest, **named: _autotune(configs[:1], *rest, **named)  # tuning takes minutes
+_run = triton.runtime.Autotuner.run
+
+
+def run_untuned(kernel, *arguments, **named):
+    """Tuning takes minutes on a GPU, and the interpreter has no clock for it."""
+    kernel.configs = kernel.configs[:1]
+    return _run(kernel, *arguments, **named)
+
+
+triton.runtime.Autotuner.run = run_untuned
 
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening  # noqa: E402
 from transformers.integrations import hub_kernels  # noqa: E402
@@ -23,6 +32,18 @@ import liger_kernels  # noqa: E402
 from liger_kernels._recognize.convolutions import written_function  # noqa: E402
 from tests.oracle import recording  # noqa: E402
 from tests.patching.models import HYBRID, TEXT, assert_same_gradients, outcome, step  # noqa: E402
+
+
+class Counter(int):
+    """fla's kernels widen their loops' counters, which in the interpreter are Python's integers."""
+
+    def to(self, dtype):
+        return self
+
+
+if DEVICE.type == "cpu":
+    for module in [module for name, module in sys.modules.items() if name.startswith("fla.ops.")]:
+        module.range = lambda *bounds: [Counter(i) for i in range(*bounds)]
 
 # On a GPU, fla's fp32 matmuls are TF32. Its tiles there are made for Qwen3.5's own size of head.
 HEAD_SIZE, TOLERANCE = (16, 1e-4) if DEVICE.type == "cpu" else (128, 1e-2)

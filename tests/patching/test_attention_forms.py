@@ -34,7 +34,7 @@ FORMS = {
     "shared keys": ("gemma4_text", SHARED_KV, (HEAD_NORMS,)),
     "trailing": ("deepseek_v4", {}, (HEAD_NORMS,)),
     "norms in a branch": ("glm4_moe", {"use_qk_norm": True}, (FIRST_NORM, HEAD_NORMS)),
-    "optional k": ("qwen4_text", {}, (HEAD_NORMS, GATE)),
+    "optional k": ("qwen4_text", {}, (GATE,)),
 }
 MAIN_FORMS = ["gated", "latent", "shared keys"]
 
@@ -65,7 +65,7 @@ def test_loss_and_every_gradient(device, launches, form):
     plain, ours = pair(form, device)
     assert_same_step(ours, plain, text_batch(device))
     assert_ran(ours, form)
-    assert ("norm_rope_kernel" in launches) == (HEAD_NORMS in FORMS[form][2])
+    assert ("norm_rope_kernel" if HEAD_NORMS in FORMS[form][2] else "rope_kernel") in launches
     assert ("latent_keys_kernel" in launches) == (outcome(ours, LATENT[-1]) == "ran")
 
 

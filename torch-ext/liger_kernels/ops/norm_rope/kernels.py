@@ -97,6 +97,7 @@ def _heads(
     START: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BACKWARD: tl.constexpr,
+    SUMS: tl.constexpr,
 ):
     for first in range(0, HEADS, ROWS):
         heads = first + tl.arange(0, ROWS)[:, None]
@@ -108,9 +109,10 @@ def _heads(
         if BACKWARD:
             d1, d2, g3 = _load_head(DY + at * dy_stride, live, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
             g1, g2 = d1 * cos1 + d2 * sin2, d2 * cos2 - d1 * sin1
-            dw1, dw2 = dw1 + g1 * x1, dw2 + g2 * x2
-            if 2 * HALF < SIZE:
-                dw3 += g3 * x3
+            if SUMS:  # Ascend's compiler fails on some sums that nothing reads
+                dw1, dw2 = dw1 + g1 * x1, dw2 + g2 * x2
+                if 2 * HALF < SIZE:
+                    dw3 += g3 * x3
             g1, g2, g3 = g1 * w1, g2 * w2, g3 * w3
             along = _head_mean(g1 * x1 + g2 * x2, g3 * x3, HALF, SIZE)
             y1, y2, y3 = (g1 - x1 * along) * rstd, (g2 - x2 * along) * rstd, (g3 - x3 * along) * rstd
@@ -216,6 +218,8 @@ def norm_rope_kernel(
 ):
     """With DQ and DK, the backward. A program's share of each weight's gradient goes to a row of PARTS."""
     BACKWARD: tl.constexpr = DQ is not None
+    Q_SUMS: tl.constexpr = (PARTS is not None) & (Q_WEIGHT is not None)
+    K_SUMS: tl.constexpr = (PARTS is not None) & (K_WEIGHT is not None)
     qw1, qw2, qw3 = _weights(Q_WEIGHT, offset, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
     kw1, kw2, kw3 = _weights(K_WEIGHT, offset, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
     dqw1, dqw2, dqw3 = _zeros(Q_ROWS, PAIRS, REST)
@@ -259,6 +263,7 @@ def norm_rope_kernel(
             START,
             INTERLEAVED,
             BACKWARD,
+            Q_SUMS,
         )
         dkw1, dkw2, dkw3 = _heads(
             K + batch * k_batch + step * k_step,
@@ -287,11 +292,12 @@ def norm_rope_kernel(
             START,
             INTERLEAVED,
             BACKWARD,
+            K_SUMS,
         )
     if PARTS is not None:
         share = PARTS + tl.program_id(0).to(tl.int64) * SIZE
-        if Q_WEIGHT is not None:
+        if Q_SUMS:
             _store_share(share, dqw1, dqw2, dqw3, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)
             share += tl.num_programs(0).to(tl.int64) * SIZE
-        if K_WEIGHT is not None:
+        if K_SUMS:
             _store_share(share, dkw1, dkw2, dkw3, HALF, SIZE, PAIRS, REST, START, INTERLEAVED)

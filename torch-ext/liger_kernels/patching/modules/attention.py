@@ -6,7 +6,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..._recognize.adapters import is_linear
-from ..._recognize.attention_flow import Callees, attention_flow, is_editable
+from ..._recognize.attention_flow import AttentionFlow, Callees, attention_flow, is_editable
 from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
 from ..._recognize.exact_source import exact_tree
 from ..._recognize.hooks import RECORDER
@@ -34,6 +34,15 @@ from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, facts
 from ..wrappers import alias_for, can_redecorate, decorators_pass_through, redecorated, with_aliases
 from .attention_code import Edits, edited, method_name
 from .attention_parts import METHODS, Projected, keys_method
+from .causal_conv import (
+    CAUSAL_CONV,
+    ConvFacts,
+    convolution_aliases,
+    convolution_facts,
+    enter_convolution,
+    find_convolution,
+    helper_with_layer,
+)
 from .norms import fusable_norm
 from .rotary import replacement, tail_replacement, takes_norms
 from .vision_attention import with_joined_sequences
@@ -67,6 +76,7 @@ class AttentionFacts(NamedTuple):
     key_methods: tuple[KeyMethod, ...]
     edits: Edits | None  #: None where only globals are changed
     takes_flat_tokens: bool  #: whether it finds its attention function in a way that we can come between
+    convolution: ConvFacts | None
 
 
 class FusableQKV(NamedTuple):
@@ -163,6 +173,8 @@ def _our_source(source: Function, facts: AttentionFacts, *, fuse: bool) -> Funct
     if facts.takes_flat_tokens:
         aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
         namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
+    if facts.convolution is not None:
+        aliases |= convolution_aliases(source, facts.convolution)
     if facts.edits is not None:
         tail_rotaries = {
             name: _install(namespace, name, tail_replacement(namespace, name, formula), kind="_tail")
@@ -178,6 +190,7 @@ class AttentionSwap(Swap[AttentionFacts]):
     fuse_projections: bool
     fuse_head_norms: bool
     has_rotary: bool = True  #: without one, it is there for its linear layers
+    causal_conv: bool = False
 
     @property
     def switch(self) -> str:
@@ -192,16 +205,22 @@ class AttentionSwap(Swap[AttentionFacts]):
             return Left(HIDDEN_BY_DECORATOR)
         methods = _key_methods(base, source) if self.fuse_projections else ()
         edits = _edits(base.forward, rotaries, methods, fuse=self.fuse_projections, head_norms=self.fuse_head_norms)
-        return AttentionFacts(rotaries, callers, methods, edits, _asks_for_interface(source.__code__))
+        convolution = convolution_facts(base) if self.causal_conv else None
+        return AttentionFacts(rotaries, callers, methods, edits, _asks_for_interface(source.__code__), convolution)
 
     def attributes(self, base: ModuleClass, facts: AttentionFacts) -> dict[str, Function]:
         plain, has_rotary, switch = base.forward, self.has_rotary, self.switch
+        convolves, leaves_convolution = facts.convolution is not None, convolution_facts(base) and not self.causal_conv
         redirected = redecorated(plain, _our_source(inspect.unwrap(plain), facts, fuse=self.fuse_projections))
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
             if base.forward is not plain:
                 skipped(self, switch, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
+            if convolves and not enter_convolution(self):
+                return plain(self, *inputs, **named)
+            if leaves_convolution:
+                skipped(self, CAUSAL_CONV, f"{CAUSAL_CONV} is off")
             if has_rotary:
                 enter(self, "rope", "it did not call a rotary function that we know")
             elif any(isinstance(value, Projected) for value in (*inputs, *named.values())):
@@ -224,25 +243,6 @@ def _may_mix_tokens(module: nn.Module, source: Function) -> bool:
     return takes_mask and any(map(is_linear, parts)) and all(is_linear(p) or not submodules_of(p) for p in parts)
 
 
-def _notes(facts: AttentionFacts) -> list[str]:
-    flow = facts.edits and facts.edits.flow
-    if not flow:
-        return []
-    return ["with its gate"] * bool(flow.gates) + ["with latent keys"] * bool(flow.key_calls)
-
-
-def _find_without_rotary(module: nn.Module) -> AttentionSwap | None:
-    facts = AttentionSwap(fuse_projections=True, fuse_head_norms=False, has_rotary=False).recognize(type(module))
-    if isinstance(facts, Left) or facts.edits is None or facts.edits.input is None:
-        return None
-    if not any(is_linear(submodules_of(module).get(name)) for name in facts.edits.input.names(module)[:1]):
-        return None
-    notes = ["its linear layers", *_notes(facts)]
-    if unknown := _unknown(inspect.unwrap(type(module).forward)):
-        notes.append(f"but not {unknown}, which is not a known rotation")
-    return AttentionSwap(fuse_projections=True, fuse_head_norms=False, has_rotary=False, note=", ".join(notes))
-
-
 def _fusable_head_norms(module: nn.Module, facts: AttentionFacts) -> list[str]:
     """Their names, if the module has any of them and all that it has are our RMSNorm."""
     parts = submodules_of(module)
@@ -251,18 +251,40 @@ def _fusable_head_norms(module: nn.Module, facts: AttentionFacts) -> list[str]:
     return [] if any(isinstance(fusable_norm(parts[name], torch.float32), str) for name in names) else names
 
 
-def find_attention(module: nn.Module, *, fuse: bool) -> Found:
-    """To be asked after the module's norms have been swapped."""
-    source = inspect.unwrap(type(module).forward)
+def _projects_its_input(module: nn.Module, facts: AttentionFacts) -> bool:
+    names = facts.edits.input.names(module) if facts.edits and facts.edits.input else ()
+    return bool(names) and is_linear(submodules_of(module).get(names[0]))
+
+
+def _note(module: nn.Module, swap: AttentionSwap, facts: AttentionFacts) -> str:
+    flow, norms = facts.edits.flow if facts.edits else AttentionFlow(), _fusable_head_norms(module, facts)
+    unknown = _unknown(inspect.unwrap(type(module).forward))
+    clauses = {
+        "its linear layers": not swap.has_rotary,
+        f"with {' and '.join(norms)}": norms,
+        "with its gate": flow.gates,
+        "with latent keys": flow.key_calls,
+        f"with {CAUSAL_CONV}": facts.convolution,
+        f"but not {unknown}, which is not a known rotation": unknown,
+    }
+    return ", ".join(clause for clause, holds in clauses.items() if holds)
+
+
+def find_attention(module: nn.Module, *, fuse: bool, conv: bool = False) -> Found:
+    """To be asked after the module's norms have been swapped. With `conv`, it takes a causal convolution along."""
+    cls, source = type(module), inspect.unwrap(type(module).forward)
     if not isinstance(source, FunctionType) or not _may_mix_tokens(module, source):
         return None
-    facts = AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuse).recognize(type(module))
+    swap = AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuse, causal_conv=conv and bool(convolution_facts(cls)))
+    facts = swap.recognize(cls)
     if isinstance(facts, Left):
-        return (_find_without_rotary(module) if fuse else None) or (facts if _rotaries_called(source) else None)
-    norms = _fusable_head_norms(module, facts)
-    notes = [f"with {' and '.join(norms)}"] * bool(norms) + _notes(facts)
-    notes += [f"but not {unknown}, which is not a known rotation"] if (unknown := _unknown(source)) else []
-    return AttentionSwap(fuse_projections=fuse, fuse_head_norms=bool(norms), note=", ".join(notes))
+        left = facts if _rotaries_called(source) else None
+        swap = replace(swap, has_rotary=False)
+        needs_other_swap = conv and not swap.causal_conv and find_convolution(module) is not None
+        facts = swap.recognize(cls)
+        if isinstance(facts, Left) or needs_other_swap or not _projects_its_input(module, facts):
+            return left
+    return replace(swap, fuse_head_norms=bool(_fusable_head_norms(module, facts)), note=_note(module, swap, facts))
 
 
 def takes_flat_tokens(module: nn.Module) -> bool:
@@ -291,6 +313,8 @@ def fusable_qkv(module: nn.Module) -> FusableQKV | str:
     facts = fusable_facts(module, AttentionSwap, harmless_hooks=RECORDER)
     if isinstance(facts, str):
         return f"attention {facts}"
+    if facts.convolution is not None and (obstacle := helper_with_layer(module)):
+        return obstacle
     flow = facts.edits.input if facts.edits else None
     names = flow.names(module) if flow else ()
     if flow is None or not names or names[0] == ITSELF:

@@ -167,6 +167,15 @@ def test_a_pickle_is_still_fused(device, formulas, form):
     assert outcome(restored, FORMS[form][2][1]) is not None
 
 
+@slow
+@pytest.mark.parametrize("form", MAIN_FORMS)
+def test_compiled_attention_is_one_graph(device, launches, form):
+    plain, ours = pair(form, device)
+    ours.model.layers[-1].self_attn.compile(fullgraph=True, backend="aot_eager")
+    assert_same_step(ours, plain, text_batch(device))
+    assert {"rope_kernel", "norm_rope_kernel"} & set(launches)
+
+
 def node_names(tensor):
     seen, stack = set(), [tensor.grad_fn]
     while stack:

@@ -49,7 +49,8 @@ from .vision_attention import with_joined_sequences
 
 __all__ = ["AttentionSwap", "FusableQKV", "Projected", "find_attention", "fusable_qkv", "takes_flat_tokens"]
 
-PROJECTIONS = "projections in the layer's node"
+#: In a report: the module ran the code whose linear layers may be fused. Its layer and its adapters say if they were.
+LINEAR_LAYERS = "linear layers open to fusion"
 _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
 
 
@@ -223,10 +224,8 @@ class AttentionSwap(Swap[AttentionFacts]):
                 skipped(self, CAUSAL_CONV, f"{CAUSAL_CONV} is off")
             if has_rotary:
                 enter(self, "rope", "it did not call a rotary function that we know")
-            elif any(isinstance(value, Projected) for value in (*inputs, *named.values())):
-                ran_without_op(self, PROJECTIONS)
             else:
-                skipped(self, PROJECTIONS, "its layer did not apply them")
+                ran_without_op(self, LINEAR_LAYERS)
             return redirected(self, *inputs, **named)
 
         methods = {method.__name__: method for method in METHODS}
@@ -260,7 +259,7 @@ def _note(module: nn.Module, swap: AttentionSwap, facts: AttentionFacts) -> str:
     flow, norms = facts.edits.flow if facts.edits else AttentionFlow(), _fusable_head_norms(module, facts)
     unknown = _unknown(inspect.unwrap(type(module).forward))
     clauses = {
-        "its linear layers": not swap.has_rotary,
+        LINEAR_LAYERS: not swap.has_rotary,
         f"with {' and '.join(norms)}": norms,
         "with its gate": flow.gates,
         "with latent keys": flow.key_calls,

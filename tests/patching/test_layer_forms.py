@@ -207,6 +207,8 @@ def written_pair(tmp_path, device, source):
         ("h = x + a", "h = x + a\n    for _ in range(2): h = h + a", {FIRST, MLP}),
         ("h = x + a", "h = x + a\n    if not twice: h, a = h + a, h\n    h = h + a", {FIRST, SUM_MLP}),
         ("h = x + a", "h = x + a\n    if not twice: return h + self.mlp(h)", {FIRST}),
+        ("h = x + a", "if twice: b = x\n    if not twice: b = a\n    h = x + b", {FIRST, SUM_MLP}),
+        ("h = x + a", "if not twice: b = a\n    c = b\n    if not twice: b = x\n    h = b + c", {FIRST, SUM_MLP}),
         ("h = x + a", "h = x + a.mean(1, keepdim=True)", {FIRST}),
         ("h = x + a", "h = x + a * self.scale", {FIRST, SCALED, MLP}),
         ("h = x + a", "a = a * self.scale; h = x + a; h = h + a", {FIRST, SUM_MLP}),

@@ -102,6 +102,8 @@ class _Reader:
         self.locals = function.__code__.co_varnames
         #: For each variable that has a value, that value's name.
         self.values = {node.arg: node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
+        #: The names that only some calls give a value. No second variable ever stands for one of them.
+        self.unsure: set[str] = set()
 
     def new_name(self, variable: str = "value") -> str:
         return f"{variable}#{next(self.numbers)}"  # which no name in the source can be
@@ -118,7 +120,7 @@ class _Reader:
 
     def named(self, value: ast.expr) -> ast.Name:
         """Computes it now."""
-        if isinstance(value, ast.Name) and ("#" in value.id or value.id in self.locals):
+        if isinstance(value, ast.Name) and value.id not in self.unsure and ("#" in value.id or value.id in self.locals):
             return value
         name = self.new_name()
         self.add(ast.Assign([store(name)], value), value)
@@ -177,9 +179,14 @@ class _Reader:
     def as_written(self, statement: ast.stmt) -> None:
         """A variable that it may assign to goes on under a new name."""
         for variable in dict.fromkeys(variables(statement, ast.Store)):
-            old, self.values[variable] = self.values.get(variable), self.new_name(variable)
-            if old is not None:
-                self.add(ast.Assign([store(self.values[variable])], load(old)), statement)
+            old = self.values.get(variable)
+            if old in self.unsure:
+                continue
+            new = self.values[variable] = self.new_name(variable)
+            if old is None:
+                self.unsure.add(new)
+            else:
+                self.add(ast.Assign([store(new)], load(old)), statement)
         self.renamed(statement)
         self.add(statement, statement)
 

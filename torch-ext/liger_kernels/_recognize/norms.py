@@ -81,8 +81,11 @@ class _Trial:
         return int((self.got == self.ours(form._replace(rounding=rounding))).sum())
 
 
-def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | None:
-    """`with_scale` is the module's attribute of that name, by which some classes have a weight or none."""
+def _probe(cls: ModuleClass, with_scale: bool | None = None, may_center: bool = False) -> NormFormula | None:
+    """`with_scale` is the module's attribute of that name, by which some classes have a weight or none.
+
+    Without `may_center`, it must be an RMSNorm.
+    """
     settings = {} if with_scale is None else {"with_scale": with_scale}
     first = _Trial(cls, settings, (3, 16))
     eps_names = first.read.intersection(EPS_NAMES)
@@ -90,7 +93,7 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None) -> NormFormula | No
         raise UnknownForward(f"it does not take its eps from one of the attributes {', '.join(EPS_NAMES)}")
     form = next(filter(first.agrees, _FORMS), None)
     names_activation = "activation" in first.read
-    if form is None or (form.subtract_mean and first.gate is not None):
+    if form is None or (form.subtract_mean and not (may_center and first.gate is None)):
         return None
     if not _Trial(cls, settings, (2, 3, 5, 24), activation="sigmoid" if names_activation else "silu").agrees(form):
         return None

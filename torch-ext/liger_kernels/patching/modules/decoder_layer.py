@@ -105,7 +105,7 @@ def _variant(source: Function, layer: nn.Module, is_unread: Callable[[nn.Module]
             body.append(step)
             continue
         fusions[name := f"fusion {len(fusions)}"] = function_for(step.fusion, is_unread)
-        inputs = [ast.Constant(None) if value is None else load(value) for value in ("self", *step.inputs)]
+        inputs: list[ast.expr] = [load(value) if value else ast.Constant(None) for value in ("self", *step.inputs)]
         outputs: list[ast.expr] = [store(value) for value in step.outputs]
         target = ast.Tuple(outputs, ast.Store()) if len(outputs) > 1 else outputs[0]
         body.append(ast.copy_location(ast.Assign([target], ast.Call(load(name), inputs, [])), step.replaced[-1]))

@@ -50,7 +50,7 @@ class RmsNormSwap(Swap[NormFormula]):
         return "layer_norm" if self.is_layer_norm else "rms_norm"
 
     def recognize(self, base: ModuleClass) -> NormFormula | Left:
-        return examine_norm(base, self.with_scale).formula or Left("its forward is not a known norm")
+        return examine_norm(base, self.with_scale, True).formula or Left("its forward is not a known norm")
 
     def attributes(self, base: ModuleClass, formula: NormFormula) -> dict[str, Function]:
         plain, n_inputs, kernel = base.forward, 2 if formula.gated else 1, switch_of(formula)

@@ -23,7 +23,7 @@ def _compiled(text: str, name: str) -> _File | None:
     except (SyntaxError, ValueError):
         return None
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-    by_line = {min(node.lineno for node in (each, *each.decorator_list)): each for each in functions}
+    by_line = {min([each.lineno, *(node.lineno for node in each.decorator_list)]): each for each in functions}
     return _File(tuple(codes_in(module)), by_line)
 
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -291,7 +291,7 @@ def takes_flat_tokens(module: nn.Module) -> bool:
     return facts is not None and facts.takes_flat_tokens
 
 
-def _why_not_first(module: nn.Module, flow: InputFlow, projection: Projection, *, needs_input: bool) -> str | None:
+def _why_not_first(module: nn.Module, flow: InputFlow, names: Sequence[str], projection: Projection) -> str | None:
     """Why the projections cannot come before what the forward does to its input first, or asks it."""
     if flow.maskings:
         namespace = inspect.unwrap(type(module).forward).__globals__
@@ -300,8 +300,8 @@ def _why_not_first(module: nn.Module, flow: InputFlow, projection: Projection, *
                 return f"{name} has been replaced"
         if has_bias(projection):
             return "attention masks its input before linear layers with biases"
-    if flow.reads_dtype or needs_input:
-        device = next(module.parameters()).device
+    if flow.reads_dtype or ITSELF in names:
+        device = submodules_of(module)[names[0]].weight.device
         if autocast_dtype(device) is not None:
             return "under autocast, attention would see its input in another dtype"
     return None
@@ -322,5 +322,5 @@ def fusable_qkv(module: nn.Module) -> FusableQKV | str:
     projection = fusable_projection(module, names[:-1] if needs_input else names)
     if isinstance(projection, str):
         return projection
-    obstacle = _why_not_first(module, flow, projection, needs_input=needs_input)
+    obstacle = _why_not_first(module, flow, names, projection)
     return obstacle or FusableQKV(names, WithInput(projection) if needs_input else projection)

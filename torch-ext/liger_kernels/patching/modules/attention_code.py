@@ -42,7 +42,7 @@ class _Editor:
             return list(map(self, node))
         if not isinstance(node, ast.AST):
             return node
-        new = self.replaced(node) or type(node)(**{name: self(value) for name, value in ast.iter_fields(node)})
+        new: Any = self.replaced(node) or type(node)(**{name: self(value) for name, value in ast.iter_fields(node)})
         ast.copy_location(new, node)
         if node in self.input.other_uses:
             new = ast.copy_location(_call(parts.input_itself, new), node)

@@ -18,12 +18,15 @@ FORMS = {
     "trailing neighbours": {"trailing": True, "interleaved": True},
     "leading pairs": {"interleaved": True, "per_pair": True},
     "regrouped": {"trailing": True, "interleaved": True, "per_pair": True, "regroups": True},
+    "regrouped first": {"interleaved": True, "regroups": True},
 }
 
 
 def eager(x, cos, sin, *, width, trailing=False, interleaved=False, per_pair=False, regroups=False):
     start = x.shape[-1] - width if trailing else 0
     before, y, after = x.split([start, width, x.shape[-1] - start - width], -1)
+    if regroups and not per_pair:
+        y, interleaved, regroups = torch.cat((y[..., ::2], y[..., 1::2]), -1), False, False
     if per_pair:
         cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
     if interleaved:
@@ -56,7 +59,7 @@ def test_narrow_dtypes(device, dtype):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("heads", "size", "width"), [(5, 24, 10), (3, 32, 32)])
-@pytest.mark.parametrize("form", [name for name in FORMS if name != "regrouped"])
+@pytest.mark.parametrize("form", [name for name in FORMS if "regrouped" not in name])
 def test_with_the_norm(device, tiling, form, heads, size, width, weighted):
     options, x, cos, sin = inputs(device, torch.float32, heads, size, width, FORMS[form])
 

@@ -30,7 +30,7 @@ FORMS = {
     "latent, halves": ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}, (FIRST_NORM, *LATENT)),
     "latent, complex": ("deepseek_v2", {}, (FIRST_NORM, *LATENT)),
     "latent, indexer": ("deepseek_v32", {}, (FIRST_NORM, *LATENT)),
-    "one tensor": ("gemma4_text", {"attention_k_eq_v": True}, (HEAD_NORMS,)),
+    "one tensor": ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}, (HEAD_NORMS,)),
     "shared keys": ("gemma4_text", SHARED_KV, (HEAD_NORMS,)),
     "trailing": ("deepseek_v4", {}, (HEAD_NORMS,)),
     "norms in a branch": ("glm4_moe", {"use_qk_norm": True}, (FIRST_NORM, HEAD_NORMS)),
@@ -72,12 +72,12 @@ def test_loss_and_every_gradient(device, launches, form):
 @slow
 @pytest.mark.parametrize("form", [*MAIN_FORMS, "latent, indexer"])
 def test_lora(device, form):
-    plain, ours = map(with_lora, pair(form, device))
+    plain, ours = (with_lora(model, target_modules=r".*attn\.\w*proj\w*") for model in pair(form, device))
     for model in plain, ours:
         model.enable_input_require_grads()
     assert_same_step(ours, plain, text_batch(device))
     assert_ran(ours, form)
-    assert outcome(ours, "lora") == "ran" or form == "gated"
+    assert outcome(ours, "lora") == "ran"
 
 
 @slow
@@ -220,13 +220,20 @@ def test_gemma_4s_tower(device):
     assert any(part.class_name == "Gemma4VisionAttention" and part.kernel == "rope" for part in ran)
 
 
+def mamba_pair(device, **changes):
+    plain, ours = pair_of("mamba2", device, **changes)
+    if hasattr(plain.backbone.layers[0].mixer, "torch_forward"):
+        pytest.skip(f"in transformers {transformers.__version__} the mixer's forward only chooses another method")
+    return plain, ours
+
+
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize(("model_type", "name"), [("qwen3_5_text", "linear_attn"), ("mamba2", "mixer")])
-def test_a_mixer_takes_its_projections_from_the_layer(device, model_type, name, masked):
+@pytest.mark.parametrize("name", ["linear_attn", "mixer"])
+def test_a_mixer_takes_its_projections_from_the_layer(device, name, masked):
     """As a layer calls it, whether or not this model's layer does."""
     results, x = [], torch.randn(2, 5, 32, device=device, requires_grad=True)
     mask = torch.tensor([[1] * 5, [0, 0, 1, 1, 1]], device=device) if masked else None
-    for fused, model in enumerate(pair_of(model_type, device)):
+    for fused, model in enumerate(mamba_pair(device) if name == "mixer" else pair("gated", device)):
         layer = next(module for module in model.modules() if hasattr(module, name))
         mixer, norm = getattr(layer, name), getattr(layer, "input_layernorm", None) or layer.norm
         if fused:
@@ -239,5 +246,5 @@ def test_a_mixer_takes_its_projections_from_the_layer(device, model_type, name, 
 
 
 def test_a_mixer_that_masks_before_biases_keeps_its_projections(device):
-    mixer = pair_of("mamba2", device, use_bias=True)[1].backbone.layers[0].mixer
+    mixer = mamba_pair(device, use_bias=True)[1].backbone.layers[0].mixer
     assert "biases" in fusable_qkv(mixer)

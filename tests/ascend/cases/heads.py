@@ -41,6 +41,11 @@ CASES = [
         partial(one_tensor, trailing=True, interleaved=True, per_pair=True, regroups=True),
         [(128, 192, 64), (1, 64, 64)],
     ),
+    Case(
+        "rope_one_regrouped_first",
+        partial(one_tensor, trailing=True, interleaved=True, regroups=True),
+        [(128, 192, 64)],
+    ),
     Case("norm_rope_one", with_norm, [(8, 256, 256), (1, 512, 512)]),
     Case("norm_rope_one_interleaved", partial(with_norm, interleaved=True, per_pair=True), [(32, 128, 64)]),
     Case(

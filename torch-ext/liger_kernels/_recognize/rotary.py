@@ -157,7 +157,7 @@ def _probe_tables(function: Function, *leading: object) -> TableFormula | None:
             first_halves=first_halves, per_pair=per_pair, interleaved=interleaved, reverse=reverse, regroups=regroups
         )
         for regroups, first_halves, per_pair, interleaved, reverse in itertools.product((False, True), repeat=5)
-        if (per_pair or not first_halves) and ((per_pair and interleaved) or not regroups)
+        if (per_pair or not first_halves) and (interleaved or not regroups)
     )
     formula = next((each for each in candidates if agrees(first, each) and agrees(second, each)), None)
     if formula is None:

@@ -253,7 +253,7 @@ def rope_kernel(
                     cos2, sin2 = cos1, sin1
                 else:
                     sin = SIN + batch * sin_batch + step * sin_step
-                    if INTERLEAVED and not PER_PAIR:
+                    if (INTERLEAVED and OUT_INTERLEAVED) and not PER_PAIR:
                         cos1, cos2 = split_load(cos, one_row, channels, 2 * HALF)
                         sin1, sin2 = split_load(sin, one_row, channels, 2 * HALF)
                     else:

@@ -24,7 +24,7 @@ class RopeOptions(NamedTuple):
     time_pairs: int | None = None
     height_pairs: int = 0
     trailing: bool = False  #: whether the channels that turn are a head's last, not its first
-    #: For interleaved pairs with one angle each: whether the result has their first channels, then their second.
+    #: For interleaved pairs: whether the result, and a table for each channel, have them split into halves.
     regroups: bool = False
 
     def first_channel(self, size: int) -> int:
@@ -52,8 +52,8 @@ def check(
         raise ValueError(f"k must have q's shape {tuple(q.shape)}, its heads aside, not {tuple(k.shape)}")
     if not isinstance(rotary_dim, (int, torch.SymInt)) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
         raise ValueError(f"rotary_dim, by default cos's width, must be even and at most q's {size}, not {rotary_dim!r}")
-    if options.regroups and not (options.interleaved and options.per_pair):
-        raise ValueError("regroups is for interleaved pairs, with tables that have a value for each pair")
+    if options.regroups and not options.interleaved:
+        raise ValueError("regroups is for interleaved pairs")
     width = rotary_dim // 2 if options.per_pair and sin is not None else rotary_dim
     lead = () if options.time_pairs is None else (3,)
     got = tuple(cos.shape)
@@ -82,9 +82,10 @@ def _mixed_sections(table: Tensor, options: RopeOptions) -> Tensor:
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, options: RopeOptions) -> Tensor:
     wide = at_least_fp32(torch.promote_types(x.dtype, cos.dtype))
+    of_result = options._replace(interleaved=False) if options.regroups else options
 
     def for_each_channel(table: Tensor) -> list[Tensor]:
-        both = (table, table) if options.per_pair else _paired_channels(table, options)
+        both = (table, table) if options.per_pair else _paired_channels(table, of_result)
         return [_mixed_sections(half, options).to(wide).unsqueeze(options.head_axis) for half in both]
 
     if sin is None:
@@ -94,7 +95,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor | None, dtype: torch.dtype, opti
     start = options.first_channel(x.shape[-1])
     x1, x2 = _paired_channels(x[..., start:].to(wide), options)
     turned = (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2)
-    y = torch.stack(turned, -1).flatten(-2) if options.interleaved and not options.regroups else torch.cat(turned, -1)
+    y = torch.stack(turned, -1).flatten(-2) if of_result.interleaved else torch.cat(turned, -1)
     parts = x[..., :start], y, x[..., start + options.rotary_dim :]
     return torch.cat([part.to(dtype) for part in parts], -1)  # the only rounding
 

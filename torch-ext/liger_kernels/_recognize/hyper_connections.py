@@ -194,11 +194,12 @@ def _probe(written: _Parts) -> HyperFormula | None:
     return None
 
 
-@functools.cache
-def _finding(parts: _Parts) -> Finding[HyperFormula]:
-    return examine(_probe, parts)
+_known: dict[_Parts, Finding[HyperFormula]] = {}
 
 
 def examine_hyper_connection(cls: ModuleClass, norm_name: str, norm_class: ModuleClass) -> Finding[HyperFormula]:
     """Together with its norm, which in some models returns the normalised streams and in others only the factor."""
-    return _finding(_Parts(cls, cls.forward, norm_name, norm_class, norm_class.forward))
+    parts = _Parts(cls, cls.forward, norm_name, norm_class, norm_class.forward)
+    if parts not in _known:
+        _known[parts] = examine(_probe, parts)
+    return _known[parts]

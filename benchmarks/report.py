@@ -31,6 +31,7 @@ SUITES = {
         " ({mb:.0f})",
     ),
     "mlp": Suite("An MLP, forward + backward: ms (peak MB)", 1e3, "", " ({mb:.0f})"),
+    "streams": Suite("Residual streams, forward + backward: wall time in µs (peak MB)", 1, "floor", " ({mb:.0f})"),
     "post": Suite("Post-training losses: ms (MB beyond the gradients)", 1e3, "floor", " ({mb:.0f})"),
     "accuracy": Suite("The fused loss's weight gradient in bf16, relative error against fp64", value="{:.4f}"),
 }

@@ -3,6 +3,7 @@
 #: For each module of liger_kernels, the paths that take names from it.
 OFFERED = {
     "liger_kernels.nn": {
+        "ops.attn_res": "LigerAttnResFunction attn_res_forward attn_res_backward",
         "ops.cross_entropy": "LigerCrossEntropyFunction",
         "ops.dyt": "LigerDyTFunction",
         "ops.experimental.embedding": "LigerEmbeddingFunction",
@@ -20,6 +21,7 @@ OFFERED = {
         "ops.kl_div": "LigerKLDivLossFunction",
         "ops.layer_norm": "LigerLayerNormFunction",
         "ops.llama4_rope": "LigerLlama4RopeFunction",
+        "ops.mhc": "LigerMHC*Function",
         "ops.mlp": "LigerMLPFunction",
         "ops.modulated_rms_norm": "LigerModulatedRMSNormFunction",
         "ops.multi_token_attention": "LigerMultiTokenAttentionFunction",
@@ -49,6 +51,7 @@ OFFERED = {
         "transformers.kl_div": "LigerKLDIVLoss",
         "transformers.layer_norm": "LigerLayerNorm",
         "transformers.llama4_rope": "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb",
+        "transformers.mhc": "LigerMHC liger_mhc_coeffs liger_mhc_post_res liger_mhc_pre",
         "transformers.mlp": "LigerMLP LigerFalconH1MLP",
         "transformers.model.loss_utils": "LigerForCausalLMLoss unpack_cross_entropy_result",
         "transformers.modulated_rms_norm": "LigerModulatedRMSNorm",
@@ -86,6 +89,6 @@ OFFERED = {
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    ISCorrection attn_res backends cute* cutile fsdp functional fused_* megatron mhc moe trainer triton
+    ISCorrection backends cute* cutile fsdp functional fused_* megatron moe trainer triton
     vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
 """

@@ -45,10 +45,8 @@ assert {"LigerRMSNorm", "apply_liger_kernel_to_llama"} <= everything.keys() & se
 assert pickle.loads(b"cliger_kernel.transformers.rms_norm\nLigerRMSNorm\n.") is nn.LigerRMSNorm
 
 for statement in (
-    "from liger_kernel.transformers import LigerMHC",
     "from liger_kernel.transformers import apply_liger_kernel_to_nothing",
-    "from liger_kernel.transformers.mhc import LigerMHC",
-    "from liger_kernel.transformers.functional import liger_attn_res",
+    "from liger_kernel.ops.swiglu import swiglu_forward",
     "from liger_kernel import set_backend",
     "import liger_kernel.megatron",
     "from liger_kernel.transformers.trainer import LigerORPOTrainer",

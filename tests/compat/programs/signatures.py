@@ -20,10 +20,7 @@ NAMESPACES = (
     "chunked_loss.functional",
     "ops",
 )
-NOT_OFFERED = (
-    "*MHC* *_mhc_* *AttnRes* *_attn_res *ScoreCentering* *_score_centering *CETVD* *VocabParallel* *TPFunction *_tp"
-    " *FusedMoE*"
-)
+NOT_OFFERED = "*ScoreCentering* *_score_centering *CETVD* *VocabParallel* *TPFunction *_tp *FusedMoE*"
 #: Defaults that docs/moving-from-liger.md gives as deliberate differences.
 OWN_DEFAULTS = {"chunk_mem_const"}
 

@@ -30,6 +30,7 @@ def _round_to_even(values: ArrayLike) -> TensorHandle:
 
 def _repair_bf16() -> None:
     plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    plain_dot = InterpreterBuilder.create_dot
 
     def cast(self: InterpreterBuilder, source: TensorHandle, target: tl.dtype) -> TensorHandle:
         if source.dtype.scalar == tl.bfloat16:
@@ -42,7 +43,13 @@ def _repair_bf16() -> None:
         result = op(_widen(left).data, _widen(right).data)
         return TensorHandle(result, tl.int1) if result.dtype == bool else _round_to_even(result)
 
+    def dot(self: InterpreterBuilder, left: TensorHandle, right: TensorHandle, *rest: object) -> TensorHandle:
+        if left.dtype.scalar == tl.bfloat16:
+            left, right = _widen(left), _widen(right)
+        return plain_dot(self, left, right, *rest)
+
     InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast, binary
+    InterpreterBuilder.create_dot = dot
     InterpreterBuilder.get_bf16 = lambda self, value: _round_to_even([value])
 
 

@@ -6,6 +6,7 @@ They are thin: each checks its arguments and calls `losses`, `fused` or `ops`. A
 # ruff: noqa: F401, F403
 from . import chunked_loss
 from .attention import *
+from .attn_res import *
 from .autograd_functions import *
 from .causal_lm import *
 from .divergences import *
@@ -14,6 +15,7 @@ from .functional import *
 from .grpo import GrpoLossFunction, fused_selective_log_softmax, triton_grpo_loss
 from .losses import *
 from .manual_passes import *
+from .mhc import *
 from .mlps import *
 from .norm_variants import *
 from .norms import *

@@ -13,6 +13,7 @@ from .integrations import trl
 from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
 from .modules.attention import find_attention
 from .modules.decoder_layer import find_layer
+from .modules.hyper_connections import find_hyper_connection, find_stream_mixing
 from .modules.mlps import find_mlp
 from .modules.norms import find_norm
 from .record import forget
@@ -61,6 +62,8 @@ RULES = (
     Rule("norm", lambda module, switches: find_norm(module)),
     Rule("glu", lambda module, switches: find_mlp(module, fuse=switches.fuse_layers)),
     Rule("rope", lambda module, switches: find_attention(module, fuse=switches.fuse_layers)),
+    Rule("hyper_connections", lambda module, switches: find_hyper_connection(module)),
+    Rule("hyper_connections", lambda module, switches: find_stream_mixing(module)),
     Rule("fuse_layers", lambda module, switches: find_layer(module)),
 )
 _LOSS = Rule("loss", find_loss)
@@ -123,6 +126,7 @@ def patch(
     layer_norm: bool = True,
     glu: bool = True,
     relu_squared: bool = True,
+    hyper_connections: bool = True,
     cross_entropy: bool = False,
     fused_linear_cross_entropy: bool | None = None,
     fuse_layers: bool = True,
@@ -134,6 +138,7 @@ def patch(
 
     `glu` covers SwiGLU and GeGLU. With `fused_linear_cross_entropy`, the default unless `cross_entropy` is set,
     training with labels never computes all the logits and returns None for them. `cross_entropy` keeps the logits.
+    `hyper_connections` covers the residual streams of DeepSeek V4 and its kin.
     `fuse_layers` joins the kernels of a transformer layer with each other, its linear layers and its residuals.
     With `log_probs`, TRL's trainers take their log-probabilities from `linear_log_probs`.
     The layers leave out a batch's padding wherever no caller can see its outputs. `skip_padding=True` leaves it out
@@ -148,6 +153,7 @@ def patch(
         layer_norm=layer_norm,
         glu=glu,
         relu_squared=relu_squared,
+        hyper_connections=hyper_connections,
         cross_entropy=cross_entropy,
         fused_linear_cross_entropy=fused_linear_cross_entropy,
         fuse_layers=fuse_layers,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ... import _runtime as rt
 from ..._recognize.probe import Function, module_of_code
-from ..._recognize.token_mixing import ATTENTION_FUNCTIONS
+from ..._recognize.token_mixing import ATTENTION_FUNCTIONS, MASK
 from ...vendor import attention as vendor
 
 #: "flash" is any of transformers' flash attention functions. "masked" ones are left to go by their mask.
@@ -111,14 +111,21 @@ class FlatMask:
         if any(named[name] is not None for name in _beyond_the_kernel(sdpa).intersection(named)):
             return None
         options = rt.AttentionOptions(named.get("scaling"), named.get("dropout", 0.0), self.window)
+        size, n_missing = v.shape[-1], q.shape[-1] - v.shape[-1]
+        if n_missing > 0:  # as in latent attention. The kernels take one size of head
+            v = F.pad(v, (0, n_missing))
         if vendor.is_chosen(q.device, rt.autocast_dtype(q.device) or q.dtype):
-            return vendor.varlen_attention(q, k, v, sequences.ends, options)
-        return rt.varlen_attention(q, k, v, sequences.bounds.to(q.device), sequences.longest, options)
+            output = vendor.varlen_attention(q, k, v, sequences.ends, options)
+        else:
+            output = rt.varlen_attention(q, k, v, sequences.bounds.to(q.device), sequences.longest, options)
+        return output[..., :size].contiguous() if output is not None and n_missing > 0 else output
 
 
 def _attend(function: Function, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
     if len(rest) == 1 and type(rest[0]) is FlatMask:
         return rest[0].attend(function, module, q, k, v, **named)
+    if not rest and type(named.get(MASK)) is FlatMask:
+        return named.pop(MASK).attend(function, module, q, k, v, **named)
     return function(module, q, k, v, *rest, **named)
 
 

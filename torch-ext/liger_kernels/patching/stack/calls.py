@@ -3,78 +3,70 @@
 `_recognize/layer_stack.py` has seen that their results have no other use than the next of these calls.
 """
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from ..._recognize.probe import Function, module_of_code
-from ..._recognize.token_mixing import CACHES, MASK
-
-_MASKING = "transformers.masking_utils"
-_CAUSAL, _SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
-_PLAIN_ARGUMENTS = frozenset(("config", "inputs_embeds", MASK, "position_ids", *CACHES))
+from ..._recognize.between_layers import filters_nothing
+from ..._recognize.probe import Function
+from ..._runtime.private import tree_map_only
+from .masks import MASK_TYPES, Mask, PendingMask
 
 
-@cache
-def _name_in_transformers(maker: Function) -> str | None:
-    """None if another tool has replaced or wrapped it."""
-    homes = [module_of_code(maker) if inspect.isfunction(maker) else ""]
-    while hasattr(maker, "__wrapped__"):
-        maker = maker.__wrapped__
-        homes.append(module_of_code(maker))
-    return maker.__name__ if homes[-1] == _MASKING and all(home.startswith("transformers.") for home in homes) else None
+class Interlude(NamedTuple):
+    """A method of the backbone's that changes the hidden states after a layer."""
 
+    method: Function
+    inputs: tuple[Any, ...]  #: after the hidden states
+    named: dict[str, Any]
 
-@cache
-def _can_skip_its_check(maker: Function) -> bool:
-    return "allow_is_causal_skip" in inspect.signature(maker).parameters
-
-
-class PendingMask:
-    """A call of one of the functions that make a mask."""
-
-    def __init__(self, namespace: Mapping[str, Function], name: str, /, *inputs: object, **named: Any) -> None:
-        self.maker, self.inputs, self.named = namespace[name], inputs, named
-        self.padding: Any = named.get(MASK)
-        self.positions: Any = named.get("position_ids")
-        self.has_cache = any(named.get(each) is not None for each in CACHES)
-
-    def is_causal(self) -> bool:
-        """Whether a token sees the real ones before it, perhaps within a window, and no others."""
-        others = [value for name, value in self.named.items() if name not in _PLAIN_ARGUMENTS]
-        if self.inputs or any(value is not None for value in others):
-            return False
-        is_known = _name_in_transformers(self.maker) in (_CAUSAL, _SLIDING)
-        return is_known and bool(getattr(self.named["config"], "is_causal", True))
-
-    def window(self) -> int | None:
-        """For a causal mask: how many tokens one sees, itself included."""
-        return self.named["config"].sliding_window if _name_in_transformers(self.maker) == _SLIDING else None
-
-    def made(self) -> object:
-        return self.maker(*self.inputs, **self.named)
-
-    def made_for_whole_rows(self) -> object:
-        """For a causal mask without padding or packing. transformers would wait for the device to find that out."""
-        return self.maker(**self.named | {MASK: None, "position_ids": None})
-
-    def made_for_padding(self) -> object:
-        """For a causal mask that is known to have padding, again without that wait.
-
-        It may be asked for after a layer has filled the cache, which was empty.
-        """
-        changes: dict[str, object] = dict.fromkeys(self.named.keys() & set(CACHES))
-        if _can_skip_its_check(self.maker):
-            changes["allow_is_causal_skip"] = False
-        return self.maker(**self.named | changes)
+    def run(self, x: Tensor) -> Tensor:
+        return self.method(x, *self.inputs, **self.named)
 
 
 class LayerCall(NamedTuple):
     layer: nn.Module
+    inputs: tuple[Any, ...]  #: after the hidden states
     named: dict[str, Any]
+    returns_tuple: bool
+    interludes: tuple[Interlude, ...] = ()
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (*self.inputs, *self.named.values())
+
+    def with_arguments(self, change: Callable[[str | None, Any], object]) -> "LayerCall":
+        """`change` gets each one's keyword, or None, and its value."""
+        inputs = tuple([change(None, value) for value in self.inputs]) if self.inputs else ()
+        named = {name: change(name, value) for name, value in self.named.items()}
+        return LayerCall(self.layer, inputs, named, self.returns_tuple, self.interludes)
+
+    def with_masks(self, make: Callable[[Mask], object]) -> "LayerCall":
+        return self.with_arguments(lambda _, value: make(value) if type(value) in MASK_TYPES else value)
+
+    def hidden_in(self, output: Any) -> Tensor:
+        return output[0] if self.returns_tuple else output
+
+    def run(self, x: Tensor) -> Tensor:
+        """The layer, without the interludes."""
+        return self.hidden_in(self.layer(x, *self.inputs, **self.named))
+
+
+def masks_in(calls: Sequence[LayerCall]) -> list[Mask]:
+    """Each once."""
+    return list({value: None for call in calls for value in call.arguments() if type(value) in MASK_TYPES})
+
+
+def through_layers(x: Tensor, calls: Sequence[LayerCall], make: Callable[[Mask], object]) -> Tensor:
+    """As the backbone would have run them. The masks are made first, while the cache is still empty."""
+    made = cache(make)
+    for call in [call.with_masks(made) for call in calls]:
+        x = call.run(x)
+        for interlude in call.interludes:
+            x = interlude.run(x)
+    return x
 
 
 class PendingLayers(NamedTuple):
@@ -84,19 +76,41 @@ class PendingLayers(NamedTuple):
     calls: tuple[LayerCall, ...]
 
 
+Hidden = Tensor | PendingLayers
+
+
 class LayerStandIn:
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
+    def __init__(self, layer: nn.Module, n_results: int | None) -> None:
+        self._layer, self._n_results = layer, n_results
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._layer, name)
 
-    def __call__(self, hidden: Tensor | PendingLayers, /, **named: Any) -> PendingLayers:
+    def __call__(self, hidden: Hidden, /, *inputs: Any, **named: Any) -> PendingLayers | list[PendingLayers]:
         x, calls = hidden if isinstance(hidden, PendingLayers) else (hidden, ())
-        return PendingLayers(x, (*calls, LayerCall(self._layer, named)))
+        pending = PendingLayers(x, (*calls, LayerCall(self._layer, inputs, named, self._n_results is not None)))
+        return pending if self._n_results is None else [pending] * self._n_results
 
 
-def through_layers(x: Tensor, calls: list[LayerCall]) -> Tensor:
-    for layer, named in calls:
-        x = layer(x, **named)
-    return x
+def pending_interlude(method: Function, hidden: Hidden, /, *inputs: Any, **named: Any) -> Hidden:
+    if not isinstance(hidden, PendingLayers):
+        return method(hidden, *inputs, **named)
+    *earlier, last = hidden.calls
+    interludes = (*last.interludes, Interlude(method, inputs, named))
+    return PendingLayers(hidden.x, (*earlier, last._replace(interludes=interludes)))
+
+
+def pending_filter(method: Function, n_results: int, hidden: Hidden, /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
+    """Gemma 4 has such a method, to drop the positions whose logits are not asked for. Then the layers so far run."""
+    x, calls = hidden if isinstance(hidden, PendingLayers) else (hidden, ())
+
+    def with_masks(mask: Callable[[PendingMask], object]) -> tuple[Any, ...]:
+        return tree_map_only(PendingMask, mask, inputs)
+
+    square = torch.empty(len(x), 1, x.shape[1], x.shape[1], device="meta")
+    possible = with_masks(lambda _: None), with_masks(lambda _: square)
+    if all(filters_nothing(method, n_results, (x, *each), named) for each in possible):
+        return hidden, *inputs[: n_results - 1]
+    made = cache(lambda mask: mask.made())
+    others = with_masks(made)
+    return method(through_layers(x, calls, made), *others, **named)

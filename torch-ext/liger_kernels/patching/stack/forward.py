@@ -1,8 +1,9 @@
 """The forward of a backbone: its own code, on a view whose layers and masks only note their calls."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,19 +15,26 @@ from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.token_mixing import CACHES, MASK
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, View
 from ..switches import Switches
-from ..wrappers import alias_for, can_redecorate, redecorated, with_aliases
-from .calls import LayerStandIn, PendingLayers, PendingMask
+from ..wrappers import alias_for, can_redecorate, copied, redecorated
+from .calls import Hidden, LayerStandIn, pending_filter, pending_interlude
 from .layouts import Layout
+from .masks import PendingMask
 from .obstacles import RECORDED_ROWS, Request
 from .run import Reasons, Run, note_reasons
 from .scoring import scoring_of
+
+
+def _renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
+    """Also in its lambdas and comprehensions."""
+    constants = tuple(_renamed(each, aliases) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names), co_consts=constants)
 
 
 def _with_pending_masks(source: Function, stack: LayerStack) -> Function:
     namespace, aliases = source.__globals__, {name: alias_for(name) for name in stack.mask_makers}
     for name, alias in aliases.items():
         namespace.setdefault(alias, partial(PendingMask, namespace, name))
-    return with_aliases(source, aliases)
+    return copied(source, _renamed(source.__code__, aliases), source.__closure__)
 
 
 class _LastNorm:
@@ -35,22 +43,39 @@ class _LastNorm:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.layout: Layout | None = None
+        self.shared_states: Sequence[object] = ()
 
-    def __call__(self, pending: Tensor | PendingLayers) -> Tensor:
+    def __call__(self, pending: Hidden) -> Tensor:
         if isinstance(pending, Tensor):  # there are no layers
             return self.request.norm()(pending)
-        hidden, self.layout = Run(self.request, pending).through_layers()
+        hidden, self.layout, self.shared_states = Run(self.request, pending).through_layers()
         normed = self.request.norm()(hidden)
         return normed if self.layout is None else self.layout.spread(normed)
+
+
+def _view(last_norm: _LastNorm) -> View:
+    backbone, stack = last_norm.request.backbone, last_norm.request.stack
+    layers = [LayerStandIn(layer, stack.n_results) for layer in getattr(backbone, stack.layers)]
+    interludes = {name: partial(pending_interlude, getattr(backbone, name)) for name in stack.interludes}
+    filters = {name: partial(pending_filter, getattr(backbone, name), count) for name, count in stack.filters}
+    return View(backbone, {stack.layers: layers, stack.norm: last_norm, **interludes, **filters})
+
+
+def _with_padded_states(output: Any, last_norm: _LastNorm) -> Any:
+    """The keys and values that the layers have shared, if it holds them. A checkpoint still needs those in one row."""
+    if last_norm.shared_states and last_norm.layout is not None and isinstance(output, MutableMapping):
+        for name, states in list(output.items()):
+            if any(states is each for each in last_norm.shared_states):
+                spread = last_norm.layout.spread_heads
+                output[name] = type(states)({key: tuple(map(spread, each)) for key, each in states.items()})
+    return output
 
 
 def _with_padded_records(output: Any, layout: Layout) -> Any:
     """The hidden states and router logits that hooks have collected from the layers."""
 
     def padded(rows: Tensor | None) -> Tensor | None:
-        if rows is None or rows is output.last_hidden_state:
-            return rows
-        return layout.spread(rows) if rows.dim() == 3 else layout.spread(rows.unsqueeze(0)).flatten(0, 1)
+        return rows if rows is None or rows is output.last_hidden_state else layout.spread_record(rows)
 
     for name in RECORDED_ROWS:
         if getattr(output, name, None) is not None:
@@ -75,8 +100,8 @@ def forward_with_stack(base: ModuleClass, switches: Switches) -> Function | None
     why_never = stack if isinstance(stack, str) else None if can_redecorate(plain) else HIDDEN_BY_DECORATOR
     pending = source if isinstance(stack, str) else _with_pending_masks(source, stack)
 
-    def on_view(_: nn.Module, *, _liger_view: View, **named: object) -> Any:
-        return pending(_liger_view, **named)
+    def on_view(_: nn.Module, *, _liger_norm: _LastNorm, **named: object) -> Any:
+        return _with_padded_states(pending(_view(_liger_norm), **named), _liger_norm)
 
     viewing = plain if why_never else redecorated(plain, on_view)
 
@@ -104,8 +129,7 @@ def forward_with_stack(base: ModuleClass, switches: Switches) -> Function | None
         if switches.replay and _drops_default_cache(named):
             named["use_cache"] = False
         last_norm = _LastNorm(Request(self, stack, switches, scoring, named))
-        layers = [LayerStandIn(layer) for layer in getattr(self, stack.layers)]
-        output = viewing(self, **named, _liger_view=View(self, {stack.layers: layers, stack.norm: last_norm}))
+        output = viewing(self, **named, _liger_norm=last_norm)
         return output if last_norm.layout is None else _with_padded_records(output, last_norm.layout)
 
     return forward

@@ -136,11 +136,12 @@ class _Recipe:
         self.leaves = {id(parameter): parameter.detach().requires_grad_() for parameter in self.trained}
         x = self.input = self.buffers.hidden.detach().requires_grad_(self.wants_input_grad)
         with self._autocast(self.autocast_dtype):
-            for layer, named in self.calls:
+            for call in self.calls:
+                layer = call.layer
                 own = {
                     name: self.leaves[id(each)] for name, each in layer.named_parameters() if id(each) in self.leaves
                 }
-                x = functional_call(layer, own, (x,), named)
+                x = call.hidden_in(functional_call(layer, own, (x, *call.inputs), call.named))
         if x.dtype != self.input.dtype or x.shape != self.input.shape:
             raise RuntimeError("a layer changes the dtype or the shape of the hidden states")
         if not _leaves_of(x) <= {id(self.input), *map(id, self.leaves.values())}:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..._recognize.layer_stack import LayerStack
-from ..._recognize.token_mixing import MASK
+from ..._recognize.token_mixing import CACHES, MASK, Needs, is_for_shared_states
 from ..switches import Switches
-from .attention import kind_of
-from .calls import LayerCall, PendingMask
+from .attention import Kind, kind_of
+from .calls import LayerCall, masks_in
+from .masks import MASK_TYPES, PendingMask, ReadyMask, ReadyMasks
 from .replay import replayer_of, why_not_replayed
 from .scoring import Scoring, modules_down_to
 from .survey import Survey, described, sees_tensors, survey
@@ -45,22 +46,55 @@ def _is_on(flag: object) -> bool:
     return isinstance(flag, (bool, list, tuple)) and bool(flag)
 
 
+def _ready_made(mask: object) -> object:
+    return mask.ready_made() if type(mask) is PendingMask else mask
+
+
+def _with_ready_masks(x: Tensor, calls: Sequence[LayerCall], config: object, kind: Kind | None) -> Sequence[LayerCall]:
+    """For a backbone that is given its masks, as by a model that shows an image's tokens to each other."""
+    if _ready_made(calls[0].named.get(MASK)) is None:
+        return calls
+    tensors: dict[int, Any] = {id(call.named.get(MASK)): _ready_made(call.named.get(MASK)) for call in calls}
+    if not all(ReadyMasks.can_read(mask, x, kind) for mask in tensors.values()):
+        return calls
+    has_cache = any(calls[0].named.get(name) is not None for name in CACHES)
+    group = ReadyMasks(list(tensors.values()), getattr(config, "sliding_window", None), has_cache=has_cache)
+    masks = dict(zip(tensors, group.masks, strict=True))
+    return [call._replace(named=call.named | {MASK: masks[id(call.named[MASK])]}) for call in calls]
+
+
 class Obstacles:
     def __init__(self, request: Request, x: Tensor, calls: Sequence[LayerCall]) -> None:
-        self.request, self.x, self.calls = request, x, calls
-        #: Each once. They are `PendingMask`s unless `why_as_usual` gives a reason.
-        self.masks: list[Any] = list({id(call.named.get(MASK)): call.named.get(MASK) for call in calls}.values())
-        self.kind = kind_of(request.backbone.config._attn_implementation)
+        config = request.backbone.config
+        self.request, self.x, self.kind = request, x, kind_of(config._attn_implementation)
+        self.calls = _with_ready_masks(x, calls, config, self.kind)
+        self.masks = masks_in(self.calls)
 
     @cached_property
     def _survey(self) -> Survey:
-        return survey(self.request.backbone.config, self.request.norm(), self.x, self.calls)
+        return survey(self.request.backbone.config, self.request.norm(), self.x, self.calls, self.masks)
+
+    @property
+    def needs(self) -> Needs:
+        return self._survey.needs
+
+    def shared_states(self) -> list[object]:
+        """The dicts in which the layers will leave keys and values."""
+        return list(filter(is_for_shared_states, self.calls[0].arguments())) if self.needs.shares_states else []
+
+    def blind_tokens_see_all(self) -> bool:
+        """Where a mask is added to the scores, a token that may see nothing gets the mean of its whole row."""
+        is_added = (type(mask) is ReadyMask and mask.tensor.is_floating_point() for mask in self.masks)
+        return self.kind == "eager" or any(is_added)
 
     def why_as_usual(self) -> str | None:
-        if not all(type(mask) is PendingMask and mask.is_causal() for mask in self.masks):
+        given = {type(call.named.get(MASK)) for call in self.calls}.difference((*MASK_TYPES, type(None)))
+        if given or not self.masks or not all(mask.is_known() for mask in self.masks):
             return "a layer's mask is not transformers' causal one, made from attention_mask"
         if type(self.x) is not Tensor or self.x.dim() != 3 or not self.x.numel():
             return "the hidden states are no plain (rows, length, width) tensor"
+        if all(type(mask) is ReadyMask for mask in self.masks):
+            return self.why_padded()  # reading them would then be work for nothing
         rows, length, _ = self.x.shape
         mask, positions = self.masks[0].padding, self.masks[0].positions
         if any(each.padding is not mask or each.positions is not positions for each in self.masks):
@@ -96,6 +130,8 @@ class Obstacles:
             returns_dict = request.named.get("return_dict", request.backbone.config.return_dict) is not False
             if not returns_dict or not set(recorded).issubset(RECORDED_ROWS):
                 return f"the call asks for the {' and the '.join(recorded)}"
+        if any(states is value for states in self.shared_states() for value in request.named.values()):
+            return "the call brings a dict for the keys and values that the layers share"
         return self._survey.why_padded
 
     def why_no_replay(self) -> str | None:

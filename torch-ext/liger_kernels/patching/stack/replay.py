@@ -16,6 +16,7 @@ from ..record import Notes, open_step
 from .calls import LayerCall
 from .graphs import Pool, Segment, capture, is_checkpointed
 from .layouts import LaidOutCalls, Layout
+from .masks import Mask
 from .snapshot import Snapshot
 from .survey import Survey
 
@@ -39,6 +40,8 @@ def why_not_replayed(x: Tensor, calls: Sequence[LayerCall]) -> str | None:
         return "a dispatch mode or hooks on saved tensors are around the layers"
     if rt.private.is_replica(calls[0].layer):
         return "DataParallel makes the layers anew for each call"
+    if any(call.inputs and any(value is not None for value in call.inputs) for call in calls):
+        return "a layer has further inputs beside the hidden states"
     for call in filter(is_checkpointed, calls):
         function = call.layer._gradient_checkpointing_func
         if not isinstance(function, partial) or function.func is not checkpoint or "context_fn" in function.keywords:
@@ -75,22 +78,22 @@ class Replayer:
         self.refusals, self.snapshot, self.structure = {}, Snapshot(found.modules), found.structure
         return None if is_first else "the layers have changed since the last step"
 
-    def _capture(self, x: Tensor, layout: Layout, calls: Sequence[LayerCall]) -> _Bucket:
+    def _capture(self, x: Tensor, layout: Layout, laid_out: LaidOutCalls) -> _Bucket:
         if self.pool is None or layout.n_tokens > self.most_tokens:  # small blocks cannot serve larger tensors
             self._drop_graphs()
             self.pool, self.most_tokens = Pool(device_graphs.GraphPool(x.device)), layout.n_tokens
         step = open_step()
         before = set() if step is None else set(step.notes)
-        segments = capture(self.pool, x, layout.laid_out(calls))
+        segments = capture(self.pool, x, laid_out)
         assert self.snapshot is not None
         self.snapshot = Snapshot(self.snapshot.modules)  # a module may set itself up in its first call
         return _Bucket(segments, {} if step is None else {k: v for k, v in step.notes.items() if k not in before})
 
-    def replay(self, hidden: Tensor, layout: Layout, calls: Sequence[LayerCall]) -> Tensor | str:
+    def replay(self, hidden: Tensor, layout: Layout, calls: Sequence[LayerCall], masks: Sequence[Mask]) -> Tensor | str:
         """The last layer's output in that layout, or why the layers have to run as usual."""
         if layout.n_tokens > MOST_TOKENS:
             return f"the step has more than {MOST_TOKENS} tokens"
-        x, laid_out = layout.gather(hidden), layout.laid_out(calls)
+        x, laid_out = layout.gather(hidden), layout.laid_out(hidden, calls, masks)
         if any(table.requires_grad for table in laid_out.tensors):
             return "the positions' embeddings want a gradient"
         key = _key(x, layout, laid_out)
@@ -100,7 +103,7 @@ class Replayer:
             if len(self.buckets) >= MOST_BUCKETS:
                 return f"there are {MOST_BUCKETS} buckets already"
             try:
-                bucket = self._capture(x, layout, calls)
+                bucket = self._capture(x, layout, layout.laid_out(hidden, calls, masks))
             except RuntimeError as error:
                 self._drop_graphs()
                 self.refusals[key] = "its capture ended in: " + str(error).partition("\n")[0]

@@ -1,7 +1,6 @@
 """How the layers of one call run: from a graph, on the needed tokens alone, or as the backbone would run them."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -13,8 +12,9 @@ from ..switches import Switches
 from . import batch
 from .attention import has_varlen_kernel
 from .batch import Sequences
-from .calls import LayerCall, PendingLayers, PendingMask, through_layers
-from .layouts import Layout, LongerRows, OneRow, fits_varlen
+from .calls import PendingLayers, through_layers
+from .layouts import Layout, LongerRows, OneRow, fits_varlen, hides_no_earlier_token
+from .masks import Mask
 from .obstacles import Obstacles, Request
 from .replay import replayer_of
 
@@ -27,6 +27,7 @@ _WORTH_SKIPPING = 1 / 16
 class Result(NamedTuple):
     hidden: Tensor  #: the last layer's output
     layout: Layout | None = None  #: in which that is, if not in the batch's own
+    shared_states: Sequence[object] = ()  #: the dicts in which the layers have left keys and values in that layout
 
 
 class Reasons(NamedTuple):
@@ -45,10 +46,9 @@ def note_reasons(backbone: nn.Module, named: Mapping[str, object], switches: Swi
 
 class Run:
     def __init__(self, request: Request, pending: PendingLayers) -> None:
-        self.request, self.x, self.calls = request, pending.x, pending.calls
+        self.request, self.x = request, pending.x
         self.obstacles = Obstacles(request, pending.x, pending.calls)
-        self.masks: list[PendingMask] = self.obstacles.masks
-        self.kind = self.obstacles.kind
+        self.calls, self.masks, self.kind = self.obstacles.calls, self.obstacles.masks, self.obstacles.kind
 
     def through_layers(self) -> Result:
         if reason := self.obstacles.why_as_usual():
@@ -62,7 +62,7 @@ class Run:
             return self._as_usual(Reasons(padded=sequences, no_replay=sequences))
         if sequences is not None and why_padded:
             why = Reasons(padded=why_padded, no_replay=why_no_replay or f"the padding stays: {why_padded}")
-            return self._as_usual(why, make=PendingMask.made_for_padding)
+            return self._as_usual(why, make=lambda mask: mask.made_for_padding())
 
         result = self._replayed(sequences) if why_no_replay is None else why_no_replay
         if isinstance(result, str):
@@ -84,7 +84,7 @@ class Run:
                 return "attention_mask holds other values than 0 and 1, or no 1"
             labels = None if scoring is None else scoring.labels
             is_scored = labels.scored().view(mask.shape) if labels and labels.fit(mask.shape) else None
-            return batch.unpadded(is_real, is_scored, blind_tokens_see_all=self.kind == "eager")
+            return batch.unpadded(is_real, is_scored, blind_tokens_see_all=self.obstacles.blind_tokens_see_all())
 
         return wait
 
@@ -102,16 +102,24 @@ class Run:
         return has_varlen_kernel(self.kind, self.x.device, dtype)
 
     def _is_all_varlen(self, sequences: Sequences) -> bool:
-        return self._has_varlen_kernel() and all(fits_varlen(sequences, mask.window()) for mask in self.masks)
+        return self._has_varlen_kernel() and all(fits_varlen(sequences, mask) for mask in self.masks)
+
+    def _never_pads(self, sequences: Sequences) -> bool:
+        needs = self.obstacles.needs
+        return self._is_all_varlen(sequences) and not (needs.has_mixers or needs.padded_layers)
 
     def _one_row(self, sequences: Sequences, *, for_graph: bool) -> OneRow:
         assert self.kind is not None
         return OneRow(sequences, self.x.device, self.kind, varlen=self._has_varlen_kernel(), for_graph=for_graph)
 
     def _replayed(self, sequences: Sequences | None) -> Result | str:
-        shape, windows = self.x.shape[:2], filter(None, (mask.window() for mask in self.masks))
+        shape = self.x.shape[:2]
         layout: Layout
-        if sequences is None and self.kind == "sdpa" and all(window >= shape[1] for window in windows):
+        if (
+            sequences is None
+            and self.kind == "sdpa"
+            and all(hides_no_earlier_token(mask, shape[1]) for mask in self.masks)
+        ):
             layout = LongerRows(shape)
         elif self.kind == "flash" and (sequences is None or self.masks[0].padding is None):
             return "without padding, flash attention waits for the device to look for packed rows"
@@ -119,7 +127,7 @@ class Run:
             layout = self._one_row(sequences, for_graph=True)
         else:
             return "no variable-length kernel serves this attention and this batch"
-        hidden = replayer_of(self.request.backbone).replay(self.x, layout, self.calls)
+        hidden = replayer_of(self.request.backbone).replay(self.x, layout, self.calls, self.masks)
         if isinstance(hidden, str):
             return hidden
         ran_without_op(self.request.backbone, REPLAY)
@@ -127,27 +135,24 @@ class Run:
 
     def _without_graph(self, sequences: Sequences | None, *, why_no_replay: str) -> Result:
         if sequences is None:
-            return self._as_usual(Reasons(padded=None, no_replay=why_no_replay), make=PendingMask.made_for_whole_rows)
+            return self._as_usual(
+                Reasons(padded=None, no_replay=why_no_replay), make=lambda mask: mask.made_for_whole_rows()
+            )
         if self.masks[0].padding is None:  # packed rows gain only where SDPA would otherwise get a full mask
             if self.kind != "sdpa" or not self._is_all_varlen(sequences) or self.obstacles.why_not_one_row():
                 return self._as_usual(Reasons(padded=None, no_replay=why_no_replay))
         elif len(sequences.places) > (1 - _WORTH_SKIPPING) * sequences.shape.numel():
-            if not (self._is_all_varlen(sequences) or self.request.switches.skip_padding):
+            if not (self._never_pads(sequences) or self.request.switches.skip_padding):
                 why = Reasons(padded="too little of the batch is unscored padding", no_replay=why_no_replay)
-                return self._as_usual(why, make=PendingMask.made_for_padding)
+                return self._as_usual(why, make=lambda mask: mask.made_for_padding())
         self._note(Reasons(padded=None, no_replay=why_no_replay))
-        layout = self._one_row(sequences, for_graph=False)
-        return Result(through_layers(layout.gather(self.x), layout.laid_out(self.calls).calls), layout)
+        layout, shared_states = self._one_row(sequences, for_graph=False), self.obstacles.shared_states()
+        hidden = layout.through_layers(self.x, self.calls, self.masks, self.obstacles.needs.padded_layers)
+        return Result(hidden, layout, shared_states)
 
     def _note(self, why: Reasons) -> None:
         note_reasons(self.request.backbone, self.request.named, self.request.switches, why)
 
-    def _as_usual(self, why: Reasons, make: Callable[[PendingMask], object] = PendingMask.made) -> Result:
+    def _as_usual(self, why: Reasons, make: Callable[[Mask], object] = lambda mask: mask.made()) -> Result:
         self._note(why)
-        made = cache(make)
-
-        def with_masks(call: LayerCall) -> LayerCall:
-            named = {name: made(value) if type(value) is PendingMask else value for name, value in call.named.items()}
-            return LayerCall(call.layer, named)
-
-        return Result(through_layers(self.x, [with_masks(call) for call in self.calls]))
+        return Result(through_layers(self.x, self.calls, make))

@@ -8,8 +8,19 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._recognize.between_layers import why_interlude_may_mix
 from ..._recognize.hooks import RECORDER, attachment, only_moves_parameters, origin
-from ..._recognize.token_mixing import MASK, TOKEN_AXES, Patched, is_wrapper, why_it_may_mix_tokens
+from ..._recognize.token_mixing import (
+    TOKEN_AXES,
+    Needs,
+    Patched,
+    Role,
+    TrialCall,
+    is_for_each_token,
+    is_for_shared_states,
+    is_wrapper,
+    needs_of,
+)
 from ..._runtime import private
 from ..integrations.hub_layers import layer_of
 from ..modules.attention import takes_flat_tokens
@@ -18,9 +29,13 @@ from ..subclass import plain_class, runs_swap, swap_of
 from ..wrappers import own_forward, runs_class_forward
 from .attention import is_attention_option
 from .calls import LayerCall
+from .masks import Mask
+from .mixers import gets_padding_back
 
-_PATCHED = Patched(lambda module: isinstance(swap_of(module), (RmsNormSwap, LayerNormSwap)), takes_flat_tokens)
-#: For each config, which a model shares with its replicas, by a `Survey`'s structure: why the layers may mix tokens.
+_PATCHED = Patched(
+    lambda module: isinstance(swap_of(module), (RmsNormSwap, LayerNormSwap)), takes_flat_tokens, gets_padding_back
+)
+#: For each config, which a model shares with its replicas, by a `Survey`'s structure: the layers' `Needs`, or a reason.
 _verdicts = WeakIdKeyDictionary()
 #: These are never called. With LoRA they are half of all modules.
 _HOLDERS = frozenset((nn.ModuleDict, nn.ModuleList, nn.ParameterDict))
@@ -31,6 +46,7 @@ class Survey(NamedTuple):
     structure: tuple[object, ...]  #: equal for as long as the same code runs
     why_padded: str | None
     why_no_graph: str | None
+    needs: Needs = Needs()
 
 
 def _with_parts(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -71,38 +87,61 @@ def described(module: nn.Module) -> str:
     return f"a {plain_class(module).__name__} {attachment(module, harmless=RECORDER)}"
 
 
-def _form_of(call: LayerCall) -> Iterator[object]:
+def _form_of(call: LayerCall, x: Tensor) -> Iterator[object]:
     yield call.layer.training
+    for value in call.inputs:
+        yield type(value), is_for_each_token(value, x)
     for name, value in call.named.items():
-        yield name, value if isinstance(value, bool) else type(value)
+        yield name, value if isinstance(value, bool) else is_for_shared_states(value) or type(value)
 
 
-def _tables_fit(x: Tensor, call: LayerCall) -> bool:
-    """Whether each has an entry for each token, in every row or for all of them, and wants no gradient."""
+def _interludes_in(calls: Sequence[LayerCall]) -> Iterator[object]:
+    for call in calls:
+        for method, inputs, named in call.interludes:
+            kinds = [
+                (getattr(each, "dtype", type(each)), getattr(each, "ndim", 0)) for each in (*inputs, *named.values())
+            ]
+            yield getattr(method, "__func__", None), *kinds
+
+
+def _tables_fit(x: Tensor, calls: Sequence[LayerCall]) -> bool:
+    """Whether each has an entry for each token, in every row or for all of them."""
     rows, length, _ = x.shape
     for name, axis in TOKEN_AXES.items():
-        value = call.named.get(name)
-        for table in value if isinstance(value, tuple) else () if value is None else (value,):
-            if type(table) is not Tensor or table.dim() < 1 - axis:
-                return False
-            if table.shape[axis] != length or table.shape[axis - 1] not in (1, rows):
-                return False
-    return MASK in call.named
+        for value in {id(value): value for call in calls if (value := call.named.get(name)) is not None}.values():
+            for table in value if isinstance(value, tuple) else (value,):
+                if type(table) is not Tensor or table.dim() < 1 - axis:
+                    return False
+                if table.shape[axis] != length or table.shape[axis - 1] not in (1, rows):
+                    return False
+    return True
 
 
-def _why_they_may_mix(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type[nn.Module], nn.Module]) -> str | None:
+def _for_trial(call: LayerCall) -> TrialCall:
+    call = call.with_masks(lambda mask: Role.MIXER_MASK if mask.is_for_mixers else Role.ATTENTION_MASK)
+    return TrialCall(call.layer, call.inputs, call.named)
+
+
+def _needs(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type[nn.Module], nn.Module]) -> Needs | str:
     if not all(map(runs_swap, kinds.values())):
         return "a class in the layers has been given another forward"
     for name, value in calls[0].named.items():
         if isinstance(value, Tensor) and is_attention_option(name):
             return f"the call gives attention a {name}"
-    for number, (layer, named) in enumerate(calls):
-        if reason := why_it_may_mix_tokens(layer, x.shape[-1], named, _PATCHED):
-            return f"layer {number} may mix tokens outside attention: {reason}"
-    return None
+    for number, call in enumerate(calls):
+        for method, inputs, named in call.interludes:
+            if reason := why_interlude_may_mix(method, x.shape, inputs, named):
+                return f"what follows layer {number} may mix tokens: {reason}"
+    return needs_of([_for_trial(call) for call in calls], x, _PATCHED, returns_tuple=calls[0].returns_tuple)
 
 
-def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall]) -> Survey:
+def _why_no_graph(needs: Needs, *, has_interludes: bool) -> str | None:
+    if needs.has_mixers or needs.padded_layers or has_interludes:
+        return "a part of the layers needs the batch in its own shape"
+    return "the layers share their keys and values" if needs.shares_states else None
+
+
+def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall], masks: Sequence[Mask]) -> Survey:
     """It runs in every step, while the host would otherwise wait for the mask."""
     modules = _with_parts([call.layer for call in calls])
     types = tuple(map(type, modules))
@@ -111,16 +150,19 @@ def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall
     kinds: dict[type[nn.Module], nn.Module] = dict(zip(types, modules, strict=True))
     forwards = [(cls.forward, plain_class(module).forward) for cls, module in kinds.items()]
     is_causal = all(vars(module).get("is_causal", True) for module in called)
-    structure = types, tuple(forwards), tuple(_form_of(calls[0])), is_causal
+    interludes, roles = tuple(_interludes_in(calls)), tuple(mask.is_for_mixers for mask in masks)
+    structure = types, tuple(forwards), tuple(_form_of(calls[0], x)), is_causal, interludes, roles
     if watched := next(filter(sees_tensors, attached), None):
         return Survey(modules, structure, described(watched), described(watched))
-    verdicts: dict[object, str | None] = _verdicts.setdefault(config, {})
-    if not all(_tables_fit(x, call) for call in calls):
-        why_padded: str | None = "the layers get positions in a form that we do not know"
+    verdicts: dict[object, Needs | str] = _verdicts.setdefault(config, {})
+    if not _tables_fit(x, calls):
+        needs: Needs | str = "the layers get positions in a form that we do not know"
     elif structure in verdicts:
-        why_padded = verdicts[structure]
+        needs = verdicts[structure]
     else:
-        why_padded = verdicts[structure] = _why_they_may_mix(x, calls, kinds)
-    is_sharded = any(map(_moves_tensors, attached)) or any(map(is_wrapper, kinds.values()))
-    why_no_graph = "the layers are sharded, offloaded or wrapped" if is_sharded else None
-    return Survey(modules, structure, why_padded, why_padded or why_no_graph)
+        needs = verdicts[structure] = _needs(x, calls, kinds)
+    if isinstance(needs, str):
+        return Survey(modules, structure, needs, needs)
+    if any(map(_moves_tensors, attached)) or any(map(is_wrapper, kinds.values())):
+        return Survey(modules, structure, None, "the layers are sharded, offloaded or wrapped", needs)
+    return Survey(modules, structure, None, _why_no_graph(needs, has_interludes=bool(interludes)), needs)

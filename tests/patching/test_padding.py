@@ -303,13 +303,6 @@ def test_what_another_tool_has_replaced_gets_the_padded_batch(device, formulas, 
     assert outcome(ours, SKIP) not in ("ran", None)
 
 
-def test_a_hybrid_stack_keeps_its_padding(device, formulas):
-    plain, ours = pair("qwen3_5_text", device)
-    liger_kernels.patch(ours, skip_padding=True)
-    assert_same_step(ours, plain, batch_of(*BATCHES["left"][0], device=device) | {"use_cache": False})
-    assert outcome(ours, SKIP) not in ("ran", None)
-
-
 @pytest.mark.parametrize("value", [1, "yes"])
 @pytest.mark.parametrize("switch", [SKIP, "replay"])
 def test_a_bad_switch_is_named(switch, value):

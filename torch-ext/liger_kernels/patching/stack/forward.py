@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping, MutableMapping, Sequence
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.token_mixing import CACHES, MASK
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, View
 from ..switches import Switches
-from ..wrappers import alias_for, can_redecorate, copied, redecorated
+from ..wrappers import alias_for, can_redecorate, redecorated, with_aliases
 from .calls import Hidden, LayerStandIn, pending_filter, pending_interlude
 from .layouts import Layout
 from .masks import PendingMask
@@ -24,17 +23,11 @@ from .run import Reasons, Run, note_reasons
 from .scoring import scoring_of
 
 
-def _renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
-    """Also in its lambdas and comprehensions."""
-    constants = tuple(_renamed(each, aliases) if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names), co_consts=constants)
-
-
 def _with_pending_masks(source: Function, stack: LayerStack) -> Function:
     namespace, aliases = source.__globals__, {name: alias_for(name) for name in stack.mask_makers}
     for name, alias in aliases.items():
         namespace.setdefault(alias, partial(PendingMask, namespace, name))
-    return copied(source, _renamed(source.__code__, aliases), source.__closure__)
+    return with_aliases(source, aliases)
 
 
 class _LastNorm:

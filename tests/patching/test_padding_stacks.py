@@ -16,9 +16,12 @@ import liger_kernels
 from liger_kernels._recognize import token_mixing
 from liger_kernels._recognize.layer_stack import LayerStack, layer_stack
 from liger_kernels._recognize.mixers import MaskedInput, masked_input
+from liger_kernels._runtime import private
+from liger_kernels._runtime import varlen as kernel
 
 from ..sweep import tiny
 from .models import assert_same_step, batch, batch_of, build, checkpointed, outcome, pair, step, with_lora
+from .test_lora import assert_as_accurate
 from .test_padding import BATCHES, RIGHT, SKIP, Centred, Shifted, Warmer, packed_batch
 
 pytestmark = [
@@ -97,7 +100,7 @@ def test_a_hybrid_stack_with_every_form_of_padding(device, varlen, case):
             pytest.param(name, marks=needs_mixer_masks)
             for name in "qwen3_next lfm2 nemotron_h granitemoehybrid falcon_h1 bamba jamba olmo_hybrid".split()
         ),
-        *"cohere2 exaone4 olmo3 smollm3 glm4_moe_lite".split(),
+        *"afmoe cohere2 exaone4 olmo3 smollm3 glm4_moe_lite".split(),
     ],
 )
 def test_other_families(device, varlen, name):
@@ -118,8 +121,6 @@ def test_attention_with_sinks(device):
 
 
 def test_latent_attention_gets_the_kernel_with_one_size_of_head(device, varlen, monkeypatch):
-    from liger_kernels._runtime import varlen as kernel
-
     monkeypatch.setattr(kernel, "_fits_kernel", lambda q, k, v, dropout: q.shape[-1] == k.shape[-1] == v.shape[-1])
     plain, ours = pair("deepseek_v3", device)
     assert_skipped(ours, plain, batch_of(*MIXED, device=device))
@@ -141,7 +142,7 @@ def test_with_lora_and_checkpointing(device, varlen, stack, reentrant):
     plain = STACKS[stack](device)
     if stack == "Gemma 4" and reentrant:  # the plain model cannot send a gradient from one such checkpoint to another
         plain = STACKS[stack](device, num_kv_shared_layers=0)
-    linears = [name for name, module in plain.get_decoder().layers.named_modules() if type(module) is nn.Linear]
+    linears = [name for name, module in plain.model.layers.named_modules() if type(module) is nn.Linear]
     plain = checkpointed(with_lora(plain, target_modules=linears), reentrant=reentrant)
     plain, ours = patched(plain)
     for model in plain, ours:
@@ -290,8 +291,6 @@ def test_gemma_4_with_inputs_for_each_layer_and_shared_keys(device, request, cas
 
 
 def test_heads_that_the_kernel_does_not_take_get_their_padding_back(device, varlen, monkeypatch):
-    from liger_kernels._runtime import varlen as kernel
-
     monkeypatch.setattr(kernel, "_fits_kernel", lambda q, *_: q.shape[-1] <= 16)
     plain, ours = patched(STACKS["Gemma 4"](device, global_head_dim=32))
     assert_skipped(ours, plain, batch_of(*BATCHES["both sides"][0], device=device))
@@ -432,6 +431,25 @@ def test_compressed_attention_says_why_its_padding_stays(device):
     plain, ours = pair("deepseek_v4", device, output_router_logits=False)
     assert_same_step(ours, plain, batch_of(*RIGHT, device=device))
     assert outcome(ours, SKIP) not in ("ran", None)
+
+
+#: A model, and how many of its attention layers the variable-length kernel takes.
+WIDE_HEADS = {
+    "latent": (partial(build, "deepseek_v3", first_k_dense_replace=1, qk_nope_head_dim=184, v_head_dim=128), 1),
+    "hybrid": (partial(STACKS["hybrid"], head_dim=256), 1),
+    "Gemma 4": (partial(STACKS["Gemma 4"], head_dim=256, global_head_dim=512), 2),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stack", ["latent", pytest.param("hybrid", marks=needs_mixer_masks), "Gemma 4"])
+def test_a_step_through_the_real_kernel(device, monkeypatch, stack):
+    (make, n_layers), calls, flash = WIDE_HEADS[stack], [], private.flash_attention
+    monkeypatch.setattr(private, "flash_attention", lambda *inputs, **named: calls.append(1) or flash(*inputs, **named))
+    plain, ours = patched(make(device).bfloat16())
+    inputs = batch_of(*BATCHES["both sides"][0], device=device) | NO_CACHE
+    assert_as_accurate(ours, plain, copy.deepcopy(plain).float(), inputs)
+    assert outcome(ours, SKIP) == "ran" and len(calls) == n_layers
 
 
 def create_causal_mask():

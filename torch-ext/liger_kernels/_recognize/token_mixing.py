@@ -14,7 +14,7 @@ from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import partial
+from functools import partial, reduce
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._runtime import ceil_div, private
 from .adapters import LORA_OF_PARAMETER, is_adapted, is_four_bit, lora_kind
-from .mixers import MaskedInput
+from .mixers import MaskedInput, masked_input
 from .probe import Function, OnlyKnownOps, UnknownForward, examine, module_of_code, noise, original_function
 
 #: The global through which transformers' attention modules find their function.
@@ -39,13 +39,13 @@ _TRANSPARENT = ("transformers.", "kernels.", "torch.", __name__.partition("._rec
 _LARGEST_PARAMETER = 2**22
 #: Beside those that work element by element. Any of them that ran along the tokens would show in the result.
 _OPS = (
-    *"t transpose permute mm addmm bmm native_layer_norm native_group_norm var amax max topk sort argmax".split(),
+    *"t transpose permute mm addmm mv bmm native_layer_norm native_group_norm var amax max topk sort argmax".split(),
     *"zeros_like ones_like full_like empty_like new_empty new_zeros new_ones scalar_tensor lift_fresh copy_".split(),
     *"gather scatter scatter_ masked_fill masked_fill_ index_select index constant_pad_nd".split(),
     *private.SOFTMAX_OPS,
 )
 #: And for code that gets the padded batch, where a token's place is what it was.
-_PLACING_OPS = ("arange", "index_put_")
+_PLACING_OPS = ("arange", "floor_divide", "index_put_")
 BATCH, _PICKED = (2, 3), [5, 0, 3, 4]
 #: Between neighbours' positions in a probe, so that three of them reach far into a long row.
 _STRIDE = 4099
@@ -240,6 +240,9 @@ def _stand_in(module: Any, met: _Parts) -> Any:
         return {name: _stand_in(part, met) for name, part in module.items()}
     if cls is nn.ModuleList:
         return [_stand_in(part, met) for part in module]
+    if cls is nn.Sequential:
+        parts = [_stand_in(part, met) for part in module]
+        return lambda x: reduce(lambda x, part: part(x), parts, x)
     if cls.__call__ is not nn.Module.__call__ and not cls.__call__.__module__.startswith("transformers."):
         raise UnknownForward(f"{cls.__name__} has a __call__ of its own")
     if _is_linear(module):
@@ -255,6 +258,8 @@ def _stand_in(module: Any, met: _Parts) -> Any:
         rewired(cls.forward)  # which looks at its decorators
         met.has_mixer = True
         return partial(_mixer, names)
+    if masked_input(cls.forward):
+        raise UnknownForward(f"{cls.__name__} has none of our kernels, and so cannot get its padding back")
     if ATTENTION_FUNCTIONS in rewired(cls.forward).__code__.co_names and not met.patched.takes_flat_tokens(module):
         raise UnknownForward(f"{cls.__name__} does not have our rope")
     return _StandIn(module, met)

@@ -118,7 +118,9 @@ class FlatMask:
             output = vendor.varlen_attention(q, k, v, sequences.ends, options)
         else:
             output = rt.varlen_attention(q, k, v, sequences.bounds.to(q.device), sequences.longest, options)
-        return output[..., :size].contiguous() if output is not None and n_missing > 0 else output
+        if output is None:
+            return None
+        return (output[..., :size] if n_missing > 0 else output).contiguous()  # as transformers' function returns it
 
 
 def _attend(function: Function, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:

@@ -50,11 +50,12 @@ def masked_input(forward: Function) -> MaskedInput | None:
     if tree is None:
         return None
     _, hidden, *others = (argument.arg for argument in tree.args.args)
+    masks = [name for name in others if "mask" in name]  # no other helper is worth a trial
     earlier: list[str] = []
     for statement in statements(tree):
         match statement:
             case ast.Assign([ast.Name(result)], ast.Call(ast.Name(helper), [ast.Name(given), ast.Name(mask)], [])) if (
-                result == given == hidden and mask in others and mask not in earlier and "locals" not in earlier
+                result == given == hidden and mask in masks and mask not in earlier and "locals" not in earlier
             ):
                 is_global = helper not in source.__code__.co_varnames
                 is_known = is_global and examine(_multiplies_by_mask, source.__globals__.get(helper)).formula

@@ -261,7 +261,7 @@ def _stand_in(module: Any, met: _Parts) -> Any:
     if masked_input(cls.forward):
         raise UnknownForward(f"{cls.__name__} has none of our kernels, and so cannot get its padding back")
     if ATTENTION_FUNCTIONS in rewired(cls.forward).__code__.co_names and not met.patched.takes_flat_tokens(module):
-        raise UnknownForward(f"{cls.__name__} does not have our rope")
+        raise UnknownForward(f"{cls.__name__} does not have our rope, nor our fused linear layers")
     return _StandIn(module, met)
 
 
@@ -341,7 +341,7 @@ class _Form:
         if name in TOKEN_AXES or (name is None and is_for_each_token(value, self.real_x)):
             axis = -2 if name is None else TOKEN_AXES[name]
             return private.tree_map_only(Tensor, lambda tensor: self.tokens(_in_batch(tensor, axis), axis), value)
-        return self.shared.setdefault(id(value), {}) if is_for_shared_states(value) else _Opaque()
+        return self.shared.setdefault(id(value), {}) if name and is_for_shared_states(value) else _Opaque()
 
     def bound(self, layer: Function, call: TrialCall, *, returns_tuple: bool) -> Callable[[Tensor], Tensor]:
         inputs = [self._argument(value) for value in call.inputs]

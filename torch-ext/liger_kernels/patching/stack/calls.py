@@ -3,7 +3,7 @@
 `_recognize/layer_stack.py` has seen that their results have no other use than the next of these calls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,9 +34,6 @@ class LayerCall(NamedTuple):
     returns_tuple: bool
     interludes: tuple[Interlude, ...] = ()
 
-    def arguments(self) -> tuple[Any, ...]:
-        return (*self.inputs, *self.named.values())
-
     def with_arguments(self, change: Callable[[str | None, Any], object]) -> "LayerCall":
         """`change` gets each one's keyword, or None, and its value."""
         inputs = tuple([change(None, value) for value in self.inputs]) if self.inputs else ()
@@ -56,15 +53,19 @@ class LayerCall(NamedTuple):
 
 def masks_in(calls: Sequence[LayerCall]) -> list[Mask]:
     """Each once."""
-    return list({value: None for call in calls for value in call.arguments() if type(value) in MASK_TYPES})
+    named = {value: None for call in calls for value in call.named.values() if type(value) in MASK_TYPES}
+    return list(named | {value: None for call in calls for value in call.inputs if type(value) in MASK_TYPES})
 
 
-def through_layers(x: Tensor, calls: Sequence[LayerCall], make: Callable[[Mask], object]) -> Tensor:
-    """As the backbone would have run them. The masks are made first, while the cache is still empty."""
-    made = cache(make)
-    for call in [call.with_masks(made) for call in calls]:
-        x = call.run(x)
-        for interlude in call.interludes:
+def through_layers(x: Tensor, calls: Sequence[LayerCall], made: Mapping[Mask, object]) -> Tensor:
+    """As the backbone would have run them, with what each mask has been made into."""
+    for layer, inputs, named, returns_tuple, interludes in calls:
+        inputs = inputs and tuple(made[value] if type(value) in MASK_TYPES else value for value in inputs)
+        x = layer(
+            x, *inputs, **{name: made[each] if type(each) in MASK_TYPES else each for name, each in named.items()}
+        )
+        x = x[0] if returns_tuple else x
+        for interlude in interludes:
             x = interlude.run(x)
     return x
 
@@ -113,4 +114,4 @@ def pending_filter(method: Function, n_results: int, hidden: Hidden, /, *inputs:
         return hidden, *inputs[: n_results - 1]
     made = cache(lambda mask: mask.made())
     others = with_masks(made)
-    return method(through_layers(x, calls, made), *others, **named)
+    return method(through_layers(x, calls, {mask: made(mask) for mask in masks_in(calls)}), *others, **named)

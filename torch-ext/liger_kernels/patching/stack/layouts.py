@@ -66,13 +66,15 @@ class Layout(ABC):
             return tensors[-1]
 
         def replacement(name: str | None, value: Any) -> object:
+            if id(value) in replaced:
+                return replaced[id(value)]
             if is_scalar(value):
                 return None if self.is_for_graph and name in _BATCH_COUNTS else value
-            if id(value) not in replaced and name in TOKEN_AXES:
+            if name in TOKEN_AXES:
                 replaced[id(value)] = tree_map_only(Tensor, partial(gathered, axis=TOKEN_AXES[name]), value)
             elif name in CACHES:
-                return PaddedCache(value, self.spread_heads)
-            elif name is None and id(value) not in replaced and is_for_each_token(value, x):
+                replaced[id(value)] = PaddedCache(value, self.spread_heads)
+            elif name is None and is_for_each_token(value, x):
                 replaced[id(value)] = gathered(value, -2)
             # Anything else only passes through the layer. A graph must not keep this step's.
             return replaced.get(id(value), None if self.is_for_graph else value)

@@ -80,7 +80,8 @@ class Obstacles:
 
     def shared_states(self) -> list[object]:
         """The dicts in which the layers will leave keys and values."""
-        return list(filter(is_for_shared_states, self.calls[0].arguments())) if self.needs.shares_states else []
+        calls = self.calls if self.needs.shares_states else ()
+        return [value for call in calls for value in call.named.values() if is_for_shared_states(value)]
 
     def blind_tokens_see_all(self) -> bool:
         """Where a mask is added to the scores, a token that may see nothing gets the mean of its whole row."""

@@ -38,7 +38,9 @@ class Reasons(NamedTuple):
 
 
 def note_reasons(backbone: nn.Module, named: Mapping[str, object], switches: Switches, why: Reasons) -> None:
-    if why.padded and named.get(MASK) is not None:
+    given = named.get(MASK)
+    masks = given.values() if isinstance(given, dict) else (given,)  # ready-made ones are None without padding
+    if why.padded and any(mask is not None for mask in masks):
         skipped(backbone, SKIP_PADDING, why.padded)
     if switches.replay:
         skipped(backbone, REPLAY, why.no_replay)
@@ -155,4 +157,4 @@ class Run:
 
     def _as_usual(self, why: Reasons, make: Callable[[Mask], object] = lambda mask: mask.made()) -> Result:
         self._note(why)
-        return Result(through_layers(self.x, self.calls, make))
+        return Result(through_layers(self.x, self.calls, {mask: make(mask) for mask in self.masks}))

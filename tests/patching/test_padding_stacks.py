@@ -104,7 +104,7 @@ def test_a_hybrid_stack_with_every_form_of_padding(device, varlen, case):
     ],
 )
 def test_other_families(device, varlen, name):
-    plain, ours = patched(any_type(name, device), skip_padding=True)
+    plain, ours = patched(any_type(name, device, output_router_logits=False))
     inputs = batch_of(*MIXED, device=device) | NO_CACHE
     assert_skipped(ours, plain, inputs)
     assert set(tokens_in_mlps(ours, inputs)) == {N_MIXED}
@@ -127,9 +127,20 @@ def test_latent_attention_gets_the_kernel_with_one_size_of_head(device, varlen, 
     assert varlen == [N_MIXED]
 
 
+def gemma4_has(name, part="Gemma4TextModel"):
+    modeling = pytest.importorskip("transformers.models.gemma4.modeling_gemma4")
+    if name not in inspect.getsource(getattr(modeling, part)):
+        pytest.skip(f"this transformers' {part} has no {name}")
+
+
+def gemma4(device, **changes):
+    gemma4_has("get_interface", "Gemma4TextAttention")
+    return build("gemma4_text", device, **GEMMA4 | changes)
+
+
 STACKS = {
     "hybrid": partial(build, "qwen3_5_text"),
-    "Gemma 4": partial(build, "gemma4_text", **GEMMA4),
+    "Gemma 4": gemma4,
     "Llama 4": partial(build, "llama4_text", **LLAMA4),
 }
 each_stack = pytest.mark.parametrize("stack", [pytest.param("hybrid", marks=needs_mixer_masks), "Gemma 4", "Llama 4"])
@@ -196,9 +207,12 @@ def test_a_little_padding_stays_around_mixers(device, varlen):
 @pytest.mark.parametrize("rows", [RIGHT, ("xxXXXXXX",) * 2], ids=["padded", "a full mask"])
 def test_transformers_does_not_wait_to_look_at_a_mixers_mask(device, varlen, monkeypatch, rows):
     model, inputs = pair("qwen3_5_text", device)[1], batch_of(*rows, device=device) | NO_CACHE
-    for check in "fast_all", "is_tracing":  # the second comes before each look at a mask's values
-        monkeypatch.setattr(transformers.masking_utils, check, None, raising=False)
-    assert step(model, inputs)[0].loss.isfinite()
+    looked_at = []  # it asks this of a mask before each look at its values
+    monkeypatch.setattr(transformers.masking_utils, "is_tracing", looked_at.append)
+    step(model, inputs)
+    assert not any(map(torch.is_tensor, looked_at))
+    step(build("qwen3_5_text", device), inputs)
+    assert any(map(torch.is_tensor, looked_at))
 
 
 @needs_mixer_masks
@@ -279,7 +293,7 @@ def test_which_mixers_are_blind_to_the_padding():
 @pytest.mark.parametrize("attention", ["varlen", "eager"])
 @pytest.mark.parametrize("case", ["both sides", "a gap", "left, and the last pad is scored"])
 def test_gemma_4_with_inputs_for_each_layer_and_shared_keys(device, request, case, attention):
-    plain, (rows, n_needed) = STACKS["Gemma 4"](device), BATCHES[case]
+    plain, (rows, n_needed) = gemma4(device), BATCHES[case]
     if attention == "varlen":
         request.getfixturevalue("varlen")
     else:
@@ -292,20 +306,14 @@ def test_gemma_4_with_inputs_for_each_layer_and_shared_keys(device, request, cas
 
 def test_heads_that_the_kernel_does_not_take_get_their_padding_back(device, varlen, monkeypatch):
     monkeypatch.setattr(kernel, "_fits_kernel", lambda q, *_: q.shape[-1] <= 16)
-    plain, ours = patched(STACKS["Gemma 4"](device, global_head_dim=32))
+    plain, ours = patched(gemma4(device, global_head_dim=32))
     assert_skipped(ours, plain, batch_of(*BATCHES["both sides"][0], device=device))
     assert varlen == [14, 14]
 
 
-def _takes(parameter):
-    modeling = pytest.importorskip("transformers.models.gemma4.modeling_gemma4")
-    if parameter not in inspect.getsource(modeling.Gemma4TextModel):
-        pytest.skip(f"this transformers has no {parameter}")
-
-
 def test_shared_keys_are_returned_in_the_batchs_shape(device):
-    _takes("return_shared_kv_states")
-    (plain, ours), inputs = patched(STACKS["Gemma 4"](device)), batch_of(*RIGHT, device=device)
+    gemma4_has("return_shared_kv_states")
+    (plain, ours), inputs = patched(gemma4(device)), batch_of(*RIGHT, device=device)
     got, want = (model(**inputs, return_shared_kv_states=True).shared_kv_states for model in (ours, plain))
     assert outcome(ours, SKIP) == "ran" and got.keys() == want.keys() and want
     real = inputs["attention_mask"][:, None, :, None]
@@ -314,8 +322,8 @@ def test_shared_keys_are_returned_in_the_batchs_shape(device):
 
 
 def test_a_filter_that_drops_positions_has_its_effect(device):
-    _takes("logits_to_keep")
-    plain, ours = patched(STACKS["Gemma 4"](device), skip_padding=True)
+    gemma4_has("_maybe_slice_kv_shared_inputs")
+    plain, ours = patched(gemma4(device), skip_padding=True)
     inputs = batch_of(*BATCHES["left"][0], device=device)
     del inputs["labels"]
     got, want = (model.model(**inputs, logits_to_keep=2).last_hidden_state for model in (ours, plain))
@@ -377,6 +385,8 @@ def image_batch(name, device):
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4", pytest.param("qwen3_5", marks=needs_mixer_masks)])
 def test_vision_language_backbones(device, varlen, name):
     changes = {"num_hidden_layers": 2}
+    if name == "gemma4":
+        gemma4_has("get_interface", "Gemma4TextAttention")
     if name.startswith("gemma"):
         changes |= {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
     (plain, ours), inputs = pair(name, device, **changes), image_batch(name, device)
@@ -437,7 +447,7 @@ def test_compressed_attention_says_why_its_padding_stays(device):
 WIDE_HEADS = {
     "latent": (partial(build, "deepseek_v3", first_k_dense_replace=1, qk_nope_head_dim=184, v_head_dim=128), 1),
     "hybrid": (partial(STACKS["hybrid"], head_dim=256), 1),
-    "Gemma 4": (partial(STACKS["Gemma 4"], head_dim=256, global_head_dim=512), 2),
+    "Gemma 4": (partial(gemma4, head_dim=256, global_head_dim=512), 2),
 }
 
 

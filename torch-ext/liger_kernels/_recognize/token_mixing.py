@@ -261,7 +261,7 @@ def _stand_in(module: Any, met: _Parts) -> Any:
     if masked_input(cls.forward):
         raise UnknownForward(f"{cls.__name__} has none of our kernels, and so cannot get its padding back")
     if ATTENTION_FUNCTIONS in rewired(cls.forward).__code__.co_names and not met.patched.takes_flat_tokens(module):
-        raise UnknownForward(f"{cls.__name__} does not have our rope, nor our fused linear layers")
+        raise UnknownForward(f"{cls.__name__} does not have our rope, or does not call get_interface")
     return _StandIn(module, met)
 
 

@@ -1,4 +1,4 @@
-"""The model families, with the parameters and defaults of Liger's `apply_liger_kernel_to_<family>`."""
+"""The parameters and defaults of Liger's `apply_liger_kernel_to_<family>`. What is fused does not depend on them."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ class Family(NamedTuple):
 
     parameters: str
     other_model_types: tuple[str, ...] = ()
-    package: str | None = None  #: under `transformers.models`, where that is not the family's name
 
 
 FAMILIES = {
@@ -29,9 +28,9 @@ FAMILIES = {
     "gemma": Family(_GEMMA),
     "gemma2": Family(_GEMMA),
     "gemma3": Family(_GEMMA_VISION, ("gemma3_text",)),
-    "gemma3_text": Family(_GEMMA, package="gemma3"),
+    "gemma3_text": Family(_GEMMA),
     "gemma4": Family(f"rope=0 {_LOSS} layer_norm=0 rms_norm geglu model", ("gemma4_text",)),
-    "gemma4_text": Family(f"rope=0 {_LOSS} rms_norm geglu model", package="gemma4"),
+    "gemma4_text": Family(f"rope=0 {_LOSS} rms_norm geglu model"),
     "glm4": Family(_GLM),
     "glm4v": Family(_GLM),
     "glm4v_moe": Family(_GLM),
@@ -67,7 +66,3 @@ FAMILIES = {
     "smollm3": Family(_LLAMA),
     "smolvlm": Family(_TOWERS),
 }
-
-_PACKAGES = {family.package or name for name, family in FAMILIES.items()}
-#: The modules whose forwards are tested with the fused loss.
-MODELING_MODULES = frozenset(f"transformers.models.{package}.modeling_{package}" for package in _PACKAGES)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .families import FAMILIES, Family
-from .head.weight import head_owner
+from .head.find import head_owner
 from .instance import PatchReport, patch
 from .switches import Switches, check_switches
 
@@ -103,6 +103,8 @@ def _apply_function(name: str, family: Family) -> Callable[..., PatchReport | No
 
 
 _OF_FAMILY = {name: _apply_function(name, family) for name, family in FAMILIES.items()}
+#: For the model types that Liger has no function for. Every switch is as in `patch`.
+_FOR_OTHER_TYPES = Family("rope cross_entropy=0 fused_linear_cross_entropy rms_norm layer_norm swiglu model **")
 APPLY_FUNCTIONS = {function.__name__: function for function in _OF_FAMILY.values()}
 globals().update(APPLY_FUNCTIONS)
 MODEL_TYPE_TO_APPLY_LIGER_FN = {
@@ -112,10 +114,7 @@ MODEL_TYPE_TO_APPLY_LIGER_FN = {
 
 def _apply(model_type: str, model: nn.Module | None, named: dict[str, Any]) -> PatchReport | None:
     """Trainers pass one set of switches for all families, so those that this family lacks are dropped."""
-    function = MODEL_TYPE_TO_APPLY_LIGER_FN.get(model_type)
-    if function is None:
-        warnings.warn(f"Model type {model_type!r} is not a listed family, so nothing is patched.", stacklevel=3)
-        return None
+    function = MODEL_TYPE_TO_APPLY_LIGER_FN.get(model_type) or _apply_function(model_type, _FOR_OTHER_TYPES)
     taken = inspect.signature(function).parameters
     if unknown := sorted(named.keys() - _SWITCHES - taken.keys()):
         warnings.warn(f"No family has the switch {unknown[0]!r}, so it has no effect.", stacklevel=3)
@@ -129,7 +128,7 @@ def _apply_liger_kernel(model_type: str, **kwargs: Any) -> None:
 
 
 def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> PatchReport | None:
-    """Patches the model with its family's defaults."""
+    """Patches the model with the defaults of Liger's function for its type, or else with those of `patch`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     return _apply(getattr(getattr(model, "config", None), "model_type", ""), model, kwargs)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._recognize.probe import Function, ModuleClass, module_of_code
-from .._runtime.private import submodules_of
-from .families import MODELING_MODULES
+from .._recognize.loss_flow import NO_LOSS, LossFlow, loss_flow
+from .._recognize.probe import Function, ModuleClass
 from .head.call import FUSED, UNFUSED
+from .head.find import head_owner, scored_head
 from .head.forward import ModelOutput, forward_with_loss
-from .head.weight import head_owner, linear_of
+from .head.weight import linear_of
 from .integrations import trl
 from .record import is_decoding, step_of
 from .stack.forward import forward_with_stack
@@ -36,10 +36,12 @@ def _forward_without_loss(base: ModuleClass, switches: Switches) -> Function:
 
 
 @dataclass(frozen=True)
-class ModelSwap(Swap[None]):
+class ModelSwap(Swap[LossFlow | None]):
     saved_as = "model"
     switches: Switches
     with_loss: bool = False
+    #: Whether it is a part of another transformers model, whose forward may read its logits.
+    is_part: bool = False
 
     @property
     def switch(self) -> str:
@@ -48,24 +50,28 @@ class ModelSwap(Swap[None]):
         return UNFUSED if self.switches.cross_entropy else FUSED
 
     def choices(self) -> dict[str, object]:
-        return {"switches": self.switches._asdict(), "with_loss": self.with_loss}
+        return {"switches": self.switches._asdict(), "with_loss": self.with_loss, "is_part": self.is_part}
 
     @classmethod
     def from_choices(cls, choices: Mapping[str, Any]) -> "ModelSwap":
-        return cls(Switches(**choices["switches"]), with_loss=choices["with_loss"])
+        return cls(
+            Switches(**choices["switches"]), with_loss=choices["with_loss"], is_part=choices.get("is_part", False)
+        )
 
-    def recognize(self, base: ModuleClass) -> Left | None:
+    def recognize(self, base: ModuleClass) -> LossFlow | Left | None:
         if not self.with_loss:
             return None
-        if module_of_code(inspect.unwrap(base.forward)) not in MODELING_MODULES:
-            return Left("its forward is not that of a listed family, so its loss stays")
-        return None if can_redecorate(base.forward) else Left(HIDDEN_BY_DECORATOR)
+        if not can_redecorate(base.forward):
+            return Left(HIDDEN_BY_DECORATOR)
+        flow = loss_flow(base.forward)
+        return Left(flow) if isinstance(flow, str) else flow
 
-    def attributes(self, base: ModuleClass, facts: None) -> dict[str, object]:
+    def attributes(self, base: ModuleClass, facts: LossFlow | None) -> dict[str, object]:
         switches = self.switches
 
-        if self.with_loss:
-            inner = forward_with_loss(base, fuse=not switches.cross_entropy, keep_logits=switches.by_use_kernels)
+        if facts is not None:
+            keep_logits = switches.by_use_kernels or self.is_part
+            inner = forward_with_loss(base, facts, fuse=not switches.cross_entropy, keep_logits=keep_logits)
         else:
             inner = forward_with_stack(base, switches) or _forward_without_loss(base, switches)
 
@@ -100,7 +106,12 @@ def find_loss(module: nn.Module, switches: Switches) -> Found:
     owner = head_owner(module)
     if owner is None:
         return None
-    linear = linear_of(submodules_of(owner)["lm_head"])
+    flow = ModelSwap(switches, with_loss=True).recognize(plain_class(module))
+    if not isinstance(flow, LossFlow):
+        return None if flow == Left(NO_LOSS) and owner is not module else flow  # it leaves the loss to that model
+    head = scored_head(module, flow)
+    if isinstance(head, str):
+        return Left(head)
+    linear = linear_of(head)
     note = f"unfused while {linear}" if isinstance(linear, str) and not switches.cross_entropy else ""
-    swap = ModelSwap(switches, with_loss=True, note=note)
-    return swap.recognize(plain_class(module)) or swap
+    return ModelSwap(switches, with_loss=True, note=note)

@@ -4,9 +4,11 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._runtime import PLAIN_TENSORS, leaves_checks_to_host
+from ..._recognize.scored_tokens import LOSS_KEYWORDS
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, leaves_checks_to_host
 from ..._runtime.private import parameters_of
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
@@ -18,13 +20,12 @@ from .weight import linear_of, with_whole_weight
 
 FUSED, UNFUSED = "fused_linear_cross_entropy", "cross_entropy"
 METRICS = ("token_accuracy", "predicted_tokens", "z_loss")
-#: Keywords of a call that only our loss knows, and those that transformers' knows too.
+#: Keywords of a call that only our loss knows.
 OUR_KEYWORDS = (
     *(f"return_{name}" for name in METRICS),
     *("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight", "reduction"),
     *("accum_dtype", "max_bytes", "skip_ignored"),
 )
-SHARED_KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
 Keywords = dict[str, Any]
 
 
@@ -48,6 +49,7 @@ class Call:
         self.metrics: dict[str, Tensor] = {}
         self.linear: nn.Linear | None = None
         self.early_labels = labels
+        self.took_loss = self.was_read = False
         found = linear_of(head) if fuse else None
         if isinstance(found, str):
             say_unfused(model, found)
@@ -63,25 +65,54 @@ class Call:
             self.classes = weight.shape[0] if weight is not None and weight.dim() == 2 else self.linear.out_features
         return LazyLogits(self)
 
+    def dtype(self) -> torch.dtype:
+        """Of the head's output."""
+        is_cast = self.linear is not None and self.source.dtype != torch.float64
+        return (autocast_dtype(self.source.device) if is_cast else None) or self.source.dtype
+
     def head_output(self) -> Tensor:
+        self.was_read = True
         if self.linear is not None:
             say_unfused(self.model, "the model's forward reads them")
             self.source, self.linear = self.head(self.source), None
         return self.source
 
     def loss_function(
-        self, logits: Tensor | LazyLogits, labels: Tensor | None, vocab_size: int | None, **named: Any
+        self, logits: Tensor | LazyLogits, labels: Tensor | None, vocab_size: int | None, *more: Any, **named: Any
     ) -> Tensor:
-        keywords = {name: named[name] for name in SHARED_KEYWORDS if name in named} | self.keywords
-        if isinstance(logits, LazyLogits) and logits.is_whole():
+        """Stands for transformers' `ForCausalLMLoss`."""
+        self.took_loss = True
+        given = dict(zip(LOSS_KEYWORDS, more, strict=False)) | named
+        keywords = {name: given[name] for name in LOSS_KEYWORDS if name in given} | self.keywords
+        if not isinstance(logits, LazyLogits):
+            return self._from_logits(logits, labels, keywords)
+        if logits.is_whole():
             return self._loss(logits, labels, vocab_size, keywords)
-        return self._from_logits(logits.computed() if isinstance(logits, LazyLogits) else logits, labels, keywords)
+        targets = keywords.get("shift_labels")
+        if targets is None and labels is not None:
+            targets = F.pad(labels, (0, 1), value=keywords.get("ignore_index", -100))[..., 1:]
+        if targets is None or targets.numel() != logits.shape[:-1].numel():  # the loss names what is wrong
+            return self._from_logits(logits.computed(), labels, keywords)
+        return self._loss_of_chosen(logits, targets, keywords)
 
-    def loss_of_chosen(self, logits: LazyLogits, labels: Tensor, ignore_index: int) -> Tensor:
-        """For the forwards that shift and mask by themselves, and then call `F.cross_entropy`."""
-        targets = torch.full(self.source.shape[:-1], ignore_index, device=self.source.device)
-        targets.view(-1)[logits.tokens().flatten()] = labels.to(targets)
-        return self._loss(logits, None, None, {"shift_labels": targets, "ignore_index": ignore_index} | self.keywords)
+    def cross_entropy(self, logits: LazyLogits, labels: Tensor, options: Keywords) -> Tensor:
+        """Stands for `F.cross_entropy`, in the forwards that shift and mask by themselves."""
+        self.took_loss = True
+        for name in options:
+            if name in self.keywords and name != "ignore_index":
+                raise ValueError(f"{name} cannot take effect: the model's forward sets its own")
+        keywords = options | self.keywords
+        if "shift_labels" in keywords:  # the caller's, for all the tokens
+            return self._loss(logits, None, None, keywords)
+        return self._loss_of_chosen(logits, labels, keywords)
+
+    def _loss_of_chosen(self, logits: LazyLogits, labels: Tensor, keywords: Keywords) -> Tensor:
+        """The tokens that the forward has left out are ignored."""
+        tokens = logits.tokens().flatten()
+        targets = torch.full(self.source.shape[:-1], keywords.get("ignore_index", -100), device=self.source.device)
+        targets.view(-1)[tokens] = labels.flatten().to(targets)
+        loss = self._loss(logits, None, None, keywords | {"shift_labels": targets})
+        return loss.flatten()[tokens] if keywords.get("reduction") == "none" else loss
 
     def _loss(self, logits: LazyLogits, labels: Tensor | None, vocab_size: int | None, keywords: Keywords) -> Tensor:
         scale, cap = logits.scale_and_cap()

@@ -2,25 +2,29 @@
 
 import dataclasses
 import inspect
-from typing import Any, TypeAlias
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from ..._recognize.hooks import is_watched
+from ..._recognize.loss_flow import LossFlow
 from ..._recognize.probe import Function, ModuleClass
+from ..._recognize.scored_tokens import LOSS_KEYWORDS
 from ..._runtime.private import has_hooks, submodules_of
-from ...losses.causal_lm import LigerForCausalLMLoss
 from ...losses.labels import EarlyLabels, early_causal_labels
 from ..record import skipped
 from ..stack.scoring import Scoring, scored_by, unknown_loss
-from ..subclass import View
+from ..subclass import View, runs_swap
+from ..switches import switches_of
 from ..wrappers import redecorated
-from .call import FUSED, METRICS, OUR_KEYWORDS, SHARED_KEYWORDS, UNFUSED, Call, Keywords, say_unfused
+from .call import FUSED, METRICS, OUR_KEYWORDS, UNFUSED, Call, Keywords, say_unfused
+from .find import has_causal_loss_function, why_parts_need_logits
 from .lazy_logits import LazyLogits
-from .weight import head_owner
 
-#: One of transformers' output classes, or a tuple.
+#: One of transformers' output classes, a tuple, or whatever else a forward returns.
 ModelOutput: TypeAlias = Any
 _WITH_METRICS: dict[type, type] = {}
 
@@ -46,22 +50,78 @@ def _finished(output: ModelOutput, call: Call, *, skip_logits: bool) -> ModelOut
 
     if isinstance(output, tuple):
         return (*map(real, output), *call.metrics.values())
+    if not isinstance(output, dict):
+        return real(output)
     cls, fields = type(output), {name: real(value) for name, value in output.items()}
-    if call.metrics:
+    if call.metrics and cls is not dict:
         _define_with_metrics(cls)
         cls = _WITH_METRICS[cls]
-    return cls(**fields, **call.metrics)
+    return fields | call.metrics if cls is dict else cls(**fields, **call.metrics)
 
 
-def _view(model: nn.Module, owner: nn.Module, call: Call) -> View:
-    if owner is model:
-        return View(model, {"lm_head": call.lm_head, "loss_function": call.loss_function})
-    inner = View(owner, {"lm_head": call.lm_head})
+class _Part(View):
+    """Stands in for the head or the language model, whose attributes a forward may read too."""
 
-    def language_model(*inputs: object, shift_labels: object = None, **named: object) -> ModelOutput:
-        return type(owner).forward(inner, *inputs, **named)  # the loss is the outer model's
+    def __init__(self, module: nn.Module, function: Callable[..., object]) -> None:
+        super().__init__(module, {})
+        self._function = function
 
-    return View(model, {"language_model": language_model, "loss_function": call.loss_function})
+    def __call__(self, *inputs: object, **named: object) -> object:
+        return self._function(*inputs, **named)
+
+
+class _WritableView(View):
+    """For a forward that keeps something on the model."""
+
+    def __init__(self, module: nn.Module, replaced: Mapping[str, object]) -> None:
+        vars(self).update(_viewed=module, _replaced=replaced)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._viewed, name, value)
+
+
+def _view(model: nn.Module, flow: LossFlow, call: Call) -> View:
+    part = _Part(call.head, call.lm_head)
+    if flow.is_language_model:
+        owner = submodules_of(model)[flow.part]
+        inner = View(owner, {"lm_head": part})
+
+        def language_model(*inputs: object, shift_labels: object = None, **named: object) -> ModelOutput:
+            return type(owner).forward(inner, *inputs, **named)  # the loss is the outer model's
+
+        part = _Part(owner, language_model)
+    return (_WritableView if flow.writes else View)(model, {flow.part: part, "loss_function": call.loss_function})
+
+
+def _head_in(model: nn.Module, flow: LossFlow) -> nn.Module | str:
+    """Or what has been changed since the patch, so that the forward must run as it is."""
+    if flow.calls_loss_function and not has_causal_loss_function(model):
+        return "the model has a loss_function of its own"
+    if reason := why_parts_need_logits(model, flow):
+        return reason
+    part = submodules_of(model).get(flow.part)
+    if part is not None and flow.is_language_model:
+        if has_hooks(part) or "forward" in part.__dict__:
+            return f"{flow.part} has a hook"
+        if switches_of(part) is None or not runs_swap(part):
+            return f"{flow.part} or its forward has been replaced"
+        part = submodules_of(part).get("lm_head")
+    return "the model's head has been removed" if part is None else part
+
+
+class _Parameter(NamedTuple):
+    """One of a forward's, which a caller may give by position or by name."""
+
+    name: str
+    position: int
+
+    @classmethod
+    def of(cls, signature: inspect.Signature, name: str) -> "_Parameter":
+        names = [each.name for each in signature.parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return cls(name, names.index(name) - 1 if name in names else sys.maxsize)
+
+    def value(self, inputs: Sequence[Any], named: Keywords) -> Any:
+        return inputs[self.position] if len(inputs) > self.position else named.get(self.name)
 
 
 def _give_way(model: nn.Module, obstacle: str, ours: Keywords, *, kernel: str, meant_to_fuse: bool) -> None:
@@ -86,67 +146,72 @@ def _why_visible(head: nn.Module, named: Keywords, *, skip_logits: bool) -> str 
     return "the call asks for a cache" if named.get("use_cache") else None
 
 
-def forward_with_loss(base: ModuleClass, *, fuse: bool, keep_logits: bool) -> Function:
-    """With `keep_logits`, a call that does not ask to skip them gets its logits, deferred if the loss is fused."""
-    from transformers.loss.loss_utils import ForCausalLMLoss
+def _with_skip_logits(signature: inspect.Signature) -> inspect.Signature:
+    skip_logits = inspect.Parameter("skip_logits", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return signature.replace(parameters=sorted([*signature.parameters.values(), skip_logits], key=lambda p: p.kind))
 
+
+def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_logits: bool) -> Function:
+    """With `keep_logits`, a call that does not ask to skip them gets its logits, deferred if the loss is fused."""
     plain, signature = base.forward, inspect.signature(base.forward)
-    position = list(signature.parameters).index("labels") - 1
+    labels_at, kept_at = _Parameter.of(signature, "labels"), _Parameter.of(signature, "logits_to_keep")
     source, kernel = inspect.unwrap(plain), FUSED if fuse else UNFUSED
+    our_keywords = tuple(name for name in OUR_KEYWORDS if name not in flow.keywords)
+    # Any other forward gives its loss what it chooses to, and only our own options are added.
+    loss_keywords = LOSS_KEYWORDS if flow.is_next_token else ()
 
     def on_view(_: nn.Module, *inputs: object, _liger_view: View, **named: object) -> ModelOutput:
         return source(_liger_view, *inputs, **named)
 
     viewing = redecorated(plain, on_view)  # the decorators still get the model itself
 
-    def obstacle_in(model: nn.Module, owner: nn.Module | None) -> str | None:
-        loss_function: object = model.loss_function
-        if base.forward is not plain or owner is None:
-            return "the model's forward has been replaced"
-        if loss_function is not ForCausalLMLoss and loss_function is not LigerForCausalLMLoss:
-            return "the model has a loss_function of its own"
-        if owner is not model and (has_hooks(owner) or "forward" in owner.__dict__):
-            return "language_model has a hook"
-        return None
-
     def forward(self: nn.Module, *inputs: Any, skip_logits: bool | None = None, **named: Any) -> ModelOutput:
-        ours = {name: named.pop(name) for name in OUR_KEYWORDS if name in named}
-        labels = inputs[position] if len(inputs) > position else named.get("labels")
-        if labels is None and named.get("shift_labels") is None:
+        ours = {name: named.pop(name) for name in our_keywords if name in named}
+        keywords = {name: named[name] for name in loss_keywords if named.get(name) is not None} | ours
+        labels = labels_at.value(inputs, named)
+        if labels is None and "shift_labels" not in keywords:
             if skip_logits:
-                raise ValueError("skip_logits is True, but neither labels nor shift_labels is given")
+                missing = "neither labels nor shift_labels is" if flow.is_next_token else "labels is not"
+                raise ValueError(f"skip_logits is True, but {missing} given")
             skipped(self, kernel, "the call had no labels")
             return base.forward(self, *inputs, **named)
         # A compiler cannot make deferred logits, so there they are computed.
         defer = keep_logits and skip_logits is None and fuse and self.training and not torch.compiler.is_compiling()
+        may_return_logits = not skip_logits
         if skip_logits is None:
             skip_logits = fuse and self.training and not keep_logits
         fusing = fuse and (skip_logits or defer)
         if fuse and not fusing:
             skipped(self, FUSED, "skip_logits is False" if self.training else "evaluation keeps the logits")
 
-        owner = head_owner(self)
-        if obstacle := obstacle_in(self, owner):
-            _give_way(self, obstacle, ours, kernel=kernel, meant_to_fuse=fusing)
+        head = _head_in(self, flow) if base.forward is plain else "the model's forward has been replaced"
+        if isinstance(head, str):
+            _give_way(self, head, ours, kernel=kernel, meant_to_fuse=fusing)
             with scored_by(unknown_loss(self, labels, named)):
                 return base.forward(self, *inputs, **named, **ours)
-        assert owner is not None
 
-        if labels is None and len(inputs) > position:
-            inputs = (*inputs[:position], named["shift_labels"], *inputs[position + 1 :])
+        early = _early_labels(labels, keywords) if flow.is_next_token else None
+        kept = kept_at.value(inputs, named)
+        if not flow.is_next_token:
+            scoring = unknown_loss(self, labels, named)
+            scoring = scoring and scoring._replace(why_visible=flow.why_visible)
+        else:
+            is_sliced = kept is not None and (not isinstance(kept, int) or kept != 0)
+            why_visible = _why_visible(head, named, skip_logits=skip_logits) or flow.why_visible
+            scoring = Scoring(self, None if is_sliced else early, why_visible)
+        if labels is None and len(inputs) > labels_at.position:
+            inputs = (*inputs[: labels_at.position], named["shift_labels"], *inputs[labels_at.position + 1 :])
         elif labels is None:  # the forward computes a loss only if it has labels
             named["labels"] = named["shift_labels"]
-        keywords = {name: named[name] for name in SHARED_KEYWORDS if named.get(name) is not None} | ours
-        head, early = submodules_of(owner)["lm_head"], _early_labels(labels, keywords)
-        call = Call(self, head, keywords, early, fuse=fusing, defer=defer)
-        kept = named.get("logits_to_keep", 0)
-        is_sliced = len(inputs) > position + 1 or not isinstance(kept, int) or kept != 0
-        scoring = Scoring(self, None if is_sliced else early, _why_visible(head, named, skip_logits=skip_logits))
-        with scored_by(scoring):
-            output = viewing(self, *inputs, **named, _liger_view=_view(self, owner, call))
-        return _finished(output, call, skip_logits=skip_logits)
 
-    parameters = list(signature.parameters.values())
-    parameters.insert(-1, inspect.Parameter("skip_logits", inspect.Parameter.KEYWORD_ONLY, default=None))
-    vars(forward)["__signature__"] = signature.replace(parameters=parameters)
+        call = Call(self, head, keywords, early, fuse=fusing, defer=defer)
+        with scored_by(scoring):
+            output = viewing(self, *inputs, **named, _liger_view=_view(self, flow, call))
+        if not call.took_loss:
+            _give_way(self, "the model's forward took a loss of its own", ours, kernel=kernel, meant_to_fuse=False)
+        # A forward that has made use of them returns them too, as the plain model's does.
+        is_as_plain = may_return_logits and flow.why_visible is not None and (call.was_read or not call.took_loss)
+        return _finished(output, call, skip_logits=skip_logits and not is_as_plain)
+
+    vars(forward)["__signature__"] = _with_skip_logits(signature)
     return forward

@@ -1,5 +1,6 @@
 """A stand-in for the logits that notes what a model's forward does to them on the way to the loss."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,8 +24,8 @@ class _Step(NamedTuple):
     argument: Any
 
 
-def _reshape(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return logits.reshape(*shape[:-1], logits.shape[-1])
+def _reshape(logits: Tensor, tokens: tuple[int, ...]) -> Tensor:
+    return logits.reshape(*tokens, logits.shape[-1])
 
 
 def _tanh(logits: Tensor, _: None) -> Tensor:
@@ -36,16 +37,21 @@ def _float(logits: Tensor, _: None) -> Tensor:
 
 
 def _chooses_tokens(index: object, n_axes: int) -> bool:
+    """Whether it is a mask or slices, and leaves the classes alone."""
     if isinstance(index, Tensor):
-        return index.dtype == torch.bool and index.dim() < n_axes
-    if not isinstance(index, tuple) or len(index) != 3:
+        return index.dtype == torch.bool and 0 < index.dim() < n_axes
+    parts = index if isinstance(index, tuple) else (index,)
+    slices = [part for part in parts if isinstance(part, slice)]
+    if not slices or len(slices) < len(parts) - (parts[0] is ...):
         return False
-    batch, tokens, classes = index
-    return batch is ... and isinstance(tokens, slice) and classes == _ALL
+    return slices[-1] == _ALL or (parts[0] is not ... and len(parts) < n_axes)
 
 
 class LazyLogits:
-    """Scaling, a soft cap and a choice of tokens are noted as steps. Any other use computes the real logits."""
+    """Scaling, a soft cap and a choice of tokens are noted as steps. Any other use computes the real logits.
+
+    `_recognize/logits_uses.py` lets only those forwards have one that do nothing else than is served here.
+    """
 
     def __init__(self, call: "Call", steps: tuple[_Step, ...] = ()) -> None:
         self.call, self.steps = call, steps
@@ -97,29 +103,62 @@ class LazyLogits:
     def __truediv__(self, divisor: object) -> "Tensor | LazyLogits":
         return self._scaled(operator.truediv, divisor)
 
-    def __getitem__(self, index: Any) -> "Tensor | LazyLogits":
-        n_axes = len(self.shape) if isinstance(index, Tensor) else 0
-        return self._then(_INDEX, index) if _chooses_tokens(index, n_axes) else self.computed()[index]
+    def tanh(self) -> "Tensor | LazyLogits":
+        return self.computed().tanh() if self.has(_tanh) else self._then(_tanh)
 
-    def view(self, *shape: int) -> "Tensor | LazyLogits":
-        return self._then(_reshape, shape) if shape[-1] == self.call.classes else self.computed().view(*shape)
+    def __getitem__(self, index: Any) -> "Tensor | LazyLogits":
+        return self._then(_INDEX, index) if _chooses_tokens(index, self.ndim) else self.computed()[index]
+
+    def reshape(self, *sizes: Any) -> "Tensor | LazyLogits":
+        *tokens, last = sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes
+        keeps_classes = last == self.call.classes or (last == -1 and math.prod(tokens) == self.shape[:-1].numel())
+        return self._then(_reshape, tuple(tokens)) if keeps_classes and tokens else self.computed().reshape(*sizes)
+
+    def view(self, *sizes: Any) -> "Tensor | LazyLogits":
+        return self.computed().view(*sizes) if isinstance(sizes[0], torch.dtype) else self.reshape(*sizes)
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Tensor | LazyLogits":
+        if start_dim == 0 and end_dim in (-2, self.ndim - 2):
+            return self._then(_reshape, (-1,))
+        return self.computed().flatten(start_dim, end_dim)
 
     def float(self) -> "LazyLogits":
         return self._then(_float)
 
+    def to(self, *arguments: Any, **named: Any) -> "Tensor | LazyLogits":
+        wanted = [*arguments, *named.values()]
+        if len(wanted) == 1 and wanted[0] is torch.float32:
+            return self.float()
+        if len(wanted) == 1 and isinstance(wanted[0], (torch.dtype, torch.device)):
+            if wanted[0] == (self.dtype if isinstance(wanted[0], torch.dtype) else self.device):
+                return self
+        return self.computed().to(*arguments, **named)
+
     def contiguous(self) -> "LazyLogits":
         return self
 
-    def size(self, axis: int | None = None) -> torch.Size | int:
-        return self.shape if axis is None else self.shape[axis]
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.tokens().shape[:-1], self.call.classes))
+        like = self.call.source if self.is_whole() else self.tokens()
+        return torch.Size((*like.shape[:-1], self.call.classes))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @property
     def device(self) -> torch.device:
         return self.call.source.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.has(_float) else self.call.dtype()
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
@@ -136,13 +175,11 @@ class LazyLogits:
     ) -> object:
         kwargs = kwargs or {}
         if function is torch.tanh and not kwargs:
-            (logits,) = args
-            if not logits.has(_tanh):
-                return logits._then(_tanh)
+            return args[0].tanh()
         if function is F.cross_entropy and len(args) == 2:
             logits, labels = args
-            if _is_mean_over_labels(logits, labels, **kwargs):
-                return logits.call.loss_of_chosen(logits, labels, kwargs.get("ignore_index", -100))
+            if _has_one_label_each(logits, labels) and (options := _loss_options(**kwargs)) is not None:
+                return logits.call.cross_entropy(logits, labels, options)
         args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
         return function(*args, **(kwargs or {}))
 
@@ -151,12 +188,25 @@ def _on_computed(name: str) -> Callable[..., object]:
     return lambda self, *others: getattr(self.computed(), name)(*others)
 
 
-for _name in "add radd sub rsub rtruediv pow neg matmul lt le gt ge len".split():  # operators bypass __getattr__
+for _name in "add radd sub rsub rtruediv pow rpow neg matmul lt le gt ge len".split():  # operators bypass __getattr__
     setattr(LazyLogits, f"__{_name}__", _on_computed(f"__{_name}__"))
 
 
-def _is_mean_over_labels(
-    logits: object, labels: Tensor, reduction: str = "mean", ignore_index: int = 0, **rest: object
-) -> bool:
-    plain = reduction == "mean" and rest.pop("label_smoothing", 0) == 0 and all(v is None for v in rest.values())
-    return plain and isinstance(logits, LazyLogits) and len(logits.shape) == 2 and labels.shape == logits.shape[:1]
+def _has_one_label_each(logits: object, labels: Tensor) -> bool:
+    return isinstance(logits, LazyLogits) and len(shape := logits.shape) == 2 and labels.shape == shape[:1]
+
+
+def _loss_options(
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **others: object,
+) -> dict[str, Any] | None:
+    """Those arguments of `F.cross_entropy` that are not its defaults, under the names of our loss. None if it lacks one."""
+    if reduction not in ("mean", "sum", "none") or any(value is not None for value in others.values()):
+        return None
+    options: dict[str, Any] = {"ignore_index": ignore_index}
+    options |= {} if weight is None else {"ce_weight": weight}
+    options |= {} if reduction == "mean" else {"reduction": reduction}
+    return options | ({"label_smoothing": label_smoothing} if label_smoothing else {})

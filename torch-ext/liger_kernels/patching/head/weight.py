@@ -10,16 +10,10 @@ from torch import Tensor, nn
 
 from ..._recognize.hooks import is_watched
 from ..._recognize.linears import LINEAR_FORWARD
-from ..._runtime.private import has_hooks, submodules_of
+from ..._runtime.private import has_hooks
 from ..wrappers import forward_slot, runs_class_forward
 
 Result = TypeVar("Result")
-
-
-def head_owner(model: nn.Module) -> nn.Module | None:
-    """The module that calls the head. Llama 4 with vision leaves that to a whole language model inside it."""
-    inner = model if "lm_head" in submodules_of(model) else submodules_of(model).get("language_model")
-    return inner if inner is not None and submodules_of(inner).get("lm_head") is not None else None
 
 
 def _inside(wrapper: Any) -> nn.Module | None:

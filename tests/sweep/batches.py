@@ -43,15 +43,19 @@ def _images(config, taken):
         "spatial_shapes": torch.tensor([[_GRID, _GRID]] * 2),
         "aspect_ratio_ids": torch.ones(2, 1).long(),
         "aspect_ratio_mask": torch.ones(2, 1, 1).long(),
+        "image_merge_sizes": torch.tensor([2, 2]),
+        "image_grid_hw": torch.tensor([[_GRID, _GRID]] * 2),
         "qformer_input_ids": torch.randint(FIRST_WORD, FIRST_MARK, (2, 3)),
     }
     if "spatial_shapes" in taken:
         described["pixel_attention_mask"] = torch.ones(2, count).long()
     described = {name: value for name, value in described.items() if name in taken}
-    whole = [(2, 3, side, side), (2, 1, 3, side, side), (2, 1, 1, 3, side, side)]
-    in_patches = [(2 * count, frames * values), (2 * count, 3, patch, patch), (2, count, values)]
+    whole = [(2, *tiles, 3, side, side) for tiles in ((), (1,), (1, 1), (2,))]
+    in_patches = [(2 * count, frames * values), (2 * count, 3, patch, patch), (2, count, values), (8 * count, values)]
     for shape in in_patches + whole if "image_grid_thw" in taken else whole + in_patches:
         yield {"pixel_values": torch.rand(shape)} | described
+        if "image_sizes" in described:  # LLaVA takes them for some towers only
+            yield {"pixel_values": torch.rand(shape)}
 
 
 def _with_image(model, image, n_tokens, taken, padded):
@@ -90,7 +94,11 @@ def _image_batch(model, padded):
 
 def batch(model, device="cpu", *, padded=True):
     """With an image in each row if the model takes one of the usual forms. Give a plain model on the CPU, which it runs."""
-    inputs = _image_batch(model, padded) or text_batch(padded=padded)
+    inputs = _image_batch(model, padded)
+    if inputs is None:
+        inputs = text_batch(padded=padded)
+        if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+            inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     return {name: value.to(device) if torch.is_tensor(value) else value for name, value in inputs.items()}
 
 

@@ -1,10 +1,10 @@
 """One model type, with and without the patch: the loss and every gradient, and what really ran."""
 
 import copy
+import re
 import traceback
 import warnings
 import zlib
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -12,41 +12,18 @@ import torch
 import liger_kernels
 from liger_kernels.patching.head.call import FUSED
 from liger_kernels.patching.instance import patch_with
+from liger_kernels.patching.subclass import swap_of
 from liger_kernels.patching.switches import Switches
 
 from ..patching.models import assert_same_gradients, with_lora
 from .batches import batch, has_image
+from .results import CANNOT_TRAIN, CRASHED, NOT_SHRUNK, RIGHT, WITH_LORA, WRONG, Result
 from .tiny import build
 
-RIGHT, WRONG, CRASHED = "right", "wrong", "crashed"
-NOT_SHRUNK, CANNOT_TRAIN = "not shrunk", "plain model does not train"
 #: Of a gradient's size, in fp32. That of the loss is a tenth of it.
 TOLERANCE = 1e-3
 #: Ends the reason of an op that was reached, on a device or in a run without kernels.
 _FORMULA = "a tensor on cpu takes PyTorch's formula"
-
-
-class Options(NamedTuple):
-    device: str = "cpu"
-    lora: bool = False
-
-
-@dataclass
-class Result:
-    model_type: str
-    kind: str
-    verdict: str
-    detail: str = ""  #: of any other verdict than RIGHT
-    has_image: bool = False
-    #: The names in `last_step` of what ran, under the switch of the module that it ran in.
-    ran: dict[str, list[str]] = field(default_factory=dict)
-    why_loss_stays: str = ""
-    is_deferred: bool = False  #: whether the loss was fused as `use_kernels=True` patches, too
-    steps: list[str] = field(default_factory=list)  #: those that were compared
-
-    @property
-    def kernels(self):
-        return {kernel for kernels in self.ran.values() for kernel in kernels}
 
 
 class Step(NamedTuple):
@@ -92,6 +69,11 @@ def _first_words(error):
     return " ".join(str(error).split())[:160]
 
 
+def _library(error):
+    named = re.search(r"requires the (\S+) library", str(error))
+    return named[1] if named else error.name
+
+
 def _described(error):
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} in {frame.name}: {_first_words(error)}"
@@ -107,18 +89,18 @@ def _what_ran(model):
 
 def _patched_step(result, name, plain, inputs, want):
     ours = copy.deepcopy(plain)
-    swapped = liger_kernels.patch(ours).swapped
+    liger_kernels.patch(ours)
     got = _step(ours, inputs)
     _compare(name, got, want)
     parts, why_loss_stays = _what_ran(ours)
-    if why_loss_stays and got.logits is None and want.logits is not None:
-        raise Differs(f"{name}: there are no logits, though {why_loss_stays}")
     result.steps.append(name)
-    if name != "LoRA":
+    if name != "LoRA":  # PEFT may put an adapter on the head
+        if why_loss_stays and got.logits is None and want.logits is not None:
+            raise Differs(f"{name}: there are no logits, though {why_loss_stays}")
         result.why_loss_stays = result.why_loss_stays or why_loss_stays
     for part in parts:
-        switch, _, _ = swapped.get(part.name, "").partition(",")
-        key = "lora" if name == "LoRA" else switch
+        swap = swap_of(ours.get_submodule(part.name))
+        key = WITH_LORA if name == "LoRA" else "" if swap is None else swap.saved_as
         result.ran[key] = sorted({*result.ran.get(key, ()), part.kernel})
 
 
@@ -142,28 +124,30 @@ def _if_it_trains(make_model, inputs):
         return None
 
 
-def _compared(model_type, kind, options):
+def _compared(model_type, kind, device, lora):
     try:
         plain = build(model_type, kind, experts=None)
+    except ImportError as error:
+        return Result(model_type, kind, NOT_SHRUNK, f"it needs a library that is not installed: {_library(error)}")
     except Exception as error:
         return Result(model_type, kind, NOT_SHRUNK, _described(error))
     try:
-        whole, padded = batch(plain, options.device, padded=False), batch(plain, options.device)
-        plain.to(options.device)
+        whole, padded = batch(plain, device, padded=False), batch(plain, device)
+        plain.to(device)
         want = _plain_step(plain, whole)
     except Exception as error:
         return Result(model_type, kind, CANNOT_TRAIN, _described(error))
 
     # A router's loss reads every position, so that it is left out where the padding is to be skipped.
     has_router_loss = getattr(plain.config.get_text_config(), "output_router_logits", False)
-    as_trainer = padded | {"num_items_in_batch": torch.tensor(7, device=options.device)}
+    as_trainer = padded | {"num_items_in_batch": torch.tensor(7, device=device)}
     steps = {
         "whole rows": (plain, whole, want),
         "padded": _if_it_trains(
             lambda: plain, as_trainer | ({"output_router_logits": False} if has_router_loss else {})
         )
         or _if_it_trains(lambda: plain, padded),
-        "LoRA": _if_it_trains(lambda: with_lora(copy.deepcopy(plain)), padded) if options.lora else None,
+        "LoRA": _if_it_trains(lambda: with_lora(copy.deepcopy(plain)), padded) if lora else None,
     }
     result = Result(model_type, kind, RIGHT, has_image=has_image(whole))
     try:
@@ -178,8 +162,8 @@ def _compared(model_type, kind, options):
     return result
 
 
-def compare(model_type, kind, options):
+def compare(model_type, kind, device, *, lora=False):
     torch.manual_seed(zlib.crc32(model_type.encode()))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _compared(model_type, kind, options)
+        return _compared(model_type, kind, device, lora)

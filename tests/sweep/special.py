@@ -33,9 +33,13 @@ SPECIAL = {
     **_each("qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text paddleocr_vl_text glm_ocr_text", _sections(4, 2, 2)),
     **_each("cosmos3_edge_text qwen3_vl_text qwen3_vl_moe_text", _sections(4, 2, 2)),
     **_each("qwen2_5_omni_thinker qwen3_omni_moe_thinker", {"vision_start_token_id": 90}),
+    **_each("blip-2 instructblip instructblipvideo", {"image_token_index": 90, "video_token_index": 90}),
+    **_each("llava_next llava_next_video llava_onevision", {"image_grid_pinpoints": [[16, 16]]}),
+    **_each("muse_glimmer muse_spark", {"out_hidden_size": 128}),
     **_each("molmo2 molmo3", {"adapter_config": {"vision_feature_layer": [1, 0]}}),
     **_each("granite granitemoe granitemoeshared granite4_vision_text", {"logits_scaling": 4.0}),
     "apertus1p5": {"image_token_offset": 32, "audio_token_offset": 64, "vision_config": _SMALL_CODEC},
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 32},
     "cohere_compass_text": {
@@ -56,9 +60,15 @@ SPECIAL = {
     "gemma3n_text": _SHARED_CACHE
     | {"intermediate_size": [24] * 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
     "gemma4": {"vision_config": {"pooling_kernel_size": 2}},
+    "gemma4_unified": {"vision_config": {}},
     "glm5_next_text": {"index_kpool": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]},
+    "granite4_vision": {
+        "downsample_rate": "1/2",
+        "deepstack_layer_map": [[-1, 0]],
+        "spatial_target_layers": [1],
+        "vision_config": {"hidden_size": 64},
+    },
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"], "logits_scaling": 4.0},
     "hunyuan_v1_moe": _HEAD | {"num_experts": 4, "moe_topk": 2},
     "hunyuan_vl_text": _HEAD | _sections(2, 2, 2, 2),
@@ -80,6 +90,7 @@ SPECIAL = {
     "reformer": {"is_decoder": True, "axial_pos_shape": [3, 4], "axial_pos_embds_dim": [16, 16]},
     "step3p5": {"sliding_window": 6},
     "udop": {"decoder_start_token_id": 0},
+    "vipllava": {"vision_feature_layers": [-2, -1]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
 }

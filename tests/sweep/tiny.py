@@ -7,8 +7,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from .configs import tiny_config
+from .results import CAUSAL, IMAGE_TEXT
 
-CAUSAL, IMAGE_TEXT = "causal", "image-text"
 TYPES = {
     CAUSAL: sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     IMAGE_TEXT: sorted(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),

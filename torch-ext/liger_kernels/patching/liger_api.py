@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .families import FAMILIES, Family
-from .head.find import head_owner
+from .head.weight import head_owner
 from .instance import PatchReport, patch
 from .switches import Switches, check_switches
 

@@ -12,9 +12,9 @@ from torch import nn
 from .._recognize.loss_flow import NO_LOSS, LossFlow, loss_flow
 from .._recognize.probe import Function, ModuleClass
 from .head.call import FUSED, UNFUSED
-from .head.find import head_owner, scored_head
+from .head.find import scored_head
 from .head.forward import ModelOutput, forward_with_loss
-from .head.weight import linear_of
+from .head.weight import head_owner, linear_of
 from .integrations import trl
 from .positions import with_positions_on_host
 from .record import is_decoding, step_of

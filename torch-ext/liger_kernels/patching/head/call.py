@@ -119,8 +119,8 @@ class Call:
         with_scale = {**keywords, "logit_scale": scale, "final_logit_softcapping": cap}
         if self.linear is not None and (loss := self._fused(self.linear, labels, vocab_size, with_scale)) is not None:
             return loss
-        if type(self.source) not in PLAIN_TENSORS and logits.is_whole():
-            return self._from_logits(logits.computed(), labels, keywords)
+        if type(self.source) not in PLAIN_TENSORS:
+            return self._from_logits(logits.whole().computed(), labels, keywords)
         ran(self.model, UNFUSED, self.source)
         if leaves_checks_to_host(self.source.device):  # a GPU checks the labels by itself, with no wait at all
             with_scale |= self._without_waiting(labels, keywords, self.source.shape[-1])

@@ -11,30 +11,7 @@ from ..._runtime.private import submodules_of
 from ...losses.causal_lm import LigerForCausalLMLoss
 from ..subclass import plain_class
 from ..switches import is_model
-
-
-def head_of(model: Any) -> nn.Module | None:
-    """The module that makes a logit for each word. A classifier has none, and keeps its few logits."""
-    parts = submodules_of(model)
-    try:
-        head = model.get_output_embeddings()
-    except (AttributeError, NotImplementedError):
-        head = None
-    if isinstance(head, nn.Module):
-        return head
-    words = getattr(getattr(model, "config", None), "vocab_size", -1)
-    over_words = (part for part in parts.values() if isinstance(part, nn.Linear) and part.out_features == words)
-    return parts["lm_head"] if "lm_head" in parts else next(over_words, None)
-
-
-def head_owner(model: nn.Module) -> nn.Module | None:
-    """The model that holds the head. Llama 4 with vision leaves that to a whole language model inside it."""
-    if not is_model(model):
-        return None
-    parts, head = [part for part in submodules_of(model).values() if part is not None], head_of(model)
-    if head is not None and any(head in part.modules() for part in parts if not is_model(part)):
-        return model
-    return next((owner for owner in map(head_owner, parts) if owner is not None), None)
+from .weight import head_of, linear_of
 
 
 def has_causal_loss_function(model: Any) -> bool:
@@ -60,6 +37,11 @@ def why_parts_need_logits(model: nn.Module, flow: LossFlow) -> str | None:
     return None
 
 
+def _package(cls: type) -> str:
+    package, _, _ = cls.__module__.rpartition(".")
+    return package
+
+
 def scored_head(model: nn.Module, flow: LossFlow) -> nn.Module | str:
     """The head whose logits go into this flow's loss, or the reason why it is none."""
     part, head = submodules_of(model).get(flow.part), head_of(model)
@@ -70,7 +52,10 @@ def scored_head(model: nn.Module, flow: LossFlow) -> nn.Module | str:
     if reason := why_parts_need_logits(model, flow):
         return reason
     if not flow.is_language_model:
-        return part if part is head else f"its logits come from a {type(part).__name__}, which is more than its head"
+        is_own_kind = _package(type(part)) == _package(plain_class(model))  # and no adapter, which may be merged later
+        if part is not head or (is_own_kind and isinstance(linear_of(part), str)):
+            return "its logits come from a module that is more than a linear layer over the vocabulary"
+        return part
     inner = loss_flow(plain_class(part).forward) if is_model(part) else "it is no transformers model"
     if isinstance(inner, str):
         return f"its logits come from {flow.part}, where {inner}"

@@ -90,6 +90,11 @@ class LazyLogits:
     def is_whole(self) -> bool:
         return not self.has(_INDEX, _reshape)
 
+    def whole(self) -> "LazyLogits":
+        """With the same values, for all the tokens."""
+        steps = [step for step in self.steps if step.operation is not _INDEX and step.operation is not _reshape]
+        return LazyLogits(self.call, tuple(steps))
+
     def _scaled(self, function: Operation, number: object) -> "Tensor | LazyLogits":
         if isinstance(number, (int, float)) and number > 0:
             return self._then(function, number)
@@ -193,7 +198,10 @@ for _name in "add radd sub rsub rtruediv pow rpow neg matmul lt le gt ge len".sp
 
 
 def _has_one_label_each(logits: object, labels: Tensor) -> bool:
-    return isinstance(logits, LazyLogits) and len(shape := logits.shape) == 2 and labels.shape == shape[:1]
+    if not isinstance(logits, LazyLogits) or labels.is_floating_point():
+        return False
+    shape = logits.shape
+    return len(shape) == 2 and labels.shape == shape[:1]
 
 
 def _loss_options(

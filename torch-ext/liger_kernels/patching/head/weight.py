@@ -1,4 +1,4 @@
-"""Reaching the head's weight, whoever keeps it, so that the head can be fused with the loss."""
+"""Finding a model's head and reaching its weight, whoever keeps it, so that the head can be fused with the loss."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,10 +10,35 @@ from torch import Tensor, nn
 
 from ..._recognize.hooks import is_watched
 from ..._recognize.linears import LINEAR_FORWARD
-from ..._runtime.private import has_hooks
+from ..._runtime.private import has_hooks, submodules_of
+from ..switches import is_model
 from ..wrappers import forward_slot, runs_class_forward
 
 Result = TypeVar("Result")
+
+
+def head_of(model: Any) -> nn.Module | None:
+    """The module that makes a logit for each word. A classifier has none, and keeps its few logits."""
+    parts = submodules_of(model)
+    try:
+        head = model.get_output_embeddings()
+    except Exception:  # a model that has none may raise anything
+        head = None
+    if isinstance(head, nn.Module):
+        return head
+    words = getattr(getattr(model, "config", None), "vocab_size", -1)
+    over_words = (part for part in parts.values() if isinstance(part, nn.Linear) and part.out_features == words)
+    return parts["lm_head"] if "lm_head" in parts else next(over_words, None)
+
+
+def head_owner(model: nn.Module) -> nn.Module | None:
+    """The model that holds the head. Llama 4 with vision leaves that to a whole language model inside it."""
+    if not is_model(model):
+        return None
+    parts, head = [part for part in submodules_of(model).values() if part is not None], head_of(model)
+    if head is not None and any(head in part.modules() for part in parts if not is_model(part)):
+        return model
+    return next((owner for owner in map(head_owner, parts) if owner is not None), None)
 
 
 def _inside(wrapper: Any) -> nn.Module | None:

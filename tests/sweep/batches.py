@@ -93,7 +93,7 @@ def _image_batch(model, padded):
 
 
 def batch(model, device="cpu", *, padded=True):
-    """With an image in each row if the model takes one of the usual forms. Give a plain model on the CPU, which it runs."""
+    """With an image in each row if the model takes a usual form. It runs the model: give a plain one on the CPU."""
     inputs = _image_batch(model, padded)
     if inputs is None:
         inputs = text_batch(padded=padded)

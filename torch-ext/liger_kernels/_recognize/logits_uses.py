@@ -25,7 +25,7 @@ class Holds(enum.Enum):
     RESULT = enum.auto()  #: a tuple or an output class on its way to `return`
 
 
-def _is_output_class(cls: object) -> bool:
+def is_output_class(cls: object) -> bool:
     from transformers.utils import ModelOutput
 
     if not isinstance(cls, type) or not issubclass(cls, ModelOutput):
@@ -53,7 +53,7 @@ def only_slices(index: ast.expr) -> bool:
 
 
 class LogitsUses:
-    """Follows the value of some expressions. The order of the text stands for the order in time, so loops are refused."""
+    """Follows some expressions' value. The order of the text stands for the order in time, so loops are refused."""
 
     def __init__(self, code: Source, starts: Sequence[ast.expr], holds: Holds, *, into_parts: bool = False) -> None:
         self.into_parts = into_parts
@@ -183,7 +183,7 @@ class LogitsUses:
         elif self.into_parts and (part := part_call(call)) and code not in self._callers:
             self.parts.append(part.name)
             self._follow(code, call, Holds.LOGITS)
-        elif _is_output_class(function):
+        elif is_output_class(function):
             self._follow(code, call, Holds.RESULT)
         elif _is_torch_function(function) and all(keyword.arg not in ("out", "inplace") for keyword in call.keywords):
             self._read(code, call)

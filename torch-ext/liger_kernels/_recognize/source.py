@@ -64,7 +64,7 @@ class Source:
         return [node for node in self.expressions if isinstance(node, ast.Name) and node.id == name]
 
     def reads(self, name: str, *, after: ast.AST | None = None) -> list[ast.Name]:
-        """Each use of a variable's value, as in `name *= 2` too. `after` leaves out those up to that one's statement."""
+        """Each use of a variable's value, as in `name *= 2` too. With `after`, those that follow its statement."""
         statement = None if after is None else self.statement(after)
         first = (0, 0) if statement is None else (statement.end_lineno or 0, statement.end_col_offset or 0)
         later = (node for node in self.names(name) if self.start(node) >= first)

@@ -211,7 +211,7 @@ def _loss_options(
     label_smoothing: float = 0.0,
     **others: object,
 ) -> dict[str, Any] | None:
-    """Those arguments of `F.cross_entropy` that are not its defaults, under the names of our loss. None if it lacks one."""
+    """The arguments that `F.cross_entropy` was given, under the names of our loss. None if that lacks one."""
     if reduction not in ("mean", "sum", "none") or any(value is not None for value in others.values()):
         return None
     options: dict[str, Any] = {"ignore_index": ignore_index}

@@ -81,7 +81,7 @@ def test_every_form_of_padding(device, formulas, request, case, window, attentio
 
 def flash(q, k, v, mask, *, query_length, softmax_scale, sliding_window, cu_seq_lens_q=None, max_length_q=None, **_):
     """What transformers' flash attention does with a mask or with the sequences' bounds."""
-    options = {"scale": softmax_scale, "dropout": 0.0, "window": sliding_window}
+    options = {"scale": softmax_scale, "dropout": 0.0, "window": sliding_window, "causal": True}
     if mask is None:
         return stand_ins.flash_attention(q[0], k[0], v[0], cu_seq_lens_q, max_length_q, **options)[None]
     bounds = F.pad(mask.sum(1).cumsum(0), (1, 0)).int()

@@ -104,7 +104,7 @@ def test_a_hybrid_stack_with_every_form_of_padding(device, varlen, case):
     ],
 )
 def test_other_families(device, varlen, name):
-    plain, ours = patched(any_type(name, device, output_router_logits=False))
+    plain, ours = patched(any_type(name, device, output_router_logits=False), skip_padding=True)
     inputs = batch_of(*MIXED, device=device) | NO_CACHE
     assert_skipped(ours, plain, inputs)
     assert set(tokens_in_mlps(ours, inputs)) == {N_MIXED}
@@ -402,6 +402,22 @@ def test_work_between_layers_that_mixes_tokens_keeps_the_padding(device, monkeyp
     monkeypatch.setattr(type(plain.get_decoder()), "_deepstack_process", lambda self, x, *_: x + x.mean(1, True))
     assert_same_step(ours, plain, inputs)
     assert "what follows layer 0 may mix tokens" in outcome(ours, SKIP)
+
+
+def test_a_model_between_the_backbone_and_the_head_that_mixes_positions(device):
+    plain = build("llava", device)
+    base = type(plain.model)
+
+    class Pooling(base):
+        def forward(self, input_ids, attention_mask, **named):
+            output = self.language_model(input_ids=input_ids, attention_mask=attention_mask)
+            hidden = output.last_hidden_state
+            return transformers.models.llava.modeling_llava.LlavaModelOutputWithPast(hidden + hidden.mean(1, True))
+
+    plain.model.__class__ = Pooling
+    plain, ours = patched(plain)
+    assert_same_step(ours, plain, batch_of(*RIGHT, device=device))
+    assert "Pooling does more than hand on its backbone's output" in outcome(ours, SKIP)
 
 
 def _causal(real):

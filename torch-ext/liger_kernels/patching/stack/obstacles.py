@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..._recognize.handing_on import hands_on
 from ..._recognize.layer_stack import LayerStack
-from ..._recognize.token_mixing import CACHES, MASK, Needs, is_for_shared_states
+from ..._recognize.token_mixing import CACHES, MASK, Needs, is_for_shared_states, is_wrapper
+from ..._runtime.private import submodules_of
+from ..head.weight import head_owner
+from ..subclass import plain_class
 from ..switches import Switches
 from .attention import Kind, kind_of
 from .calls import LayerCall, masks_in
@@ -44,6 +49,14 @@ class Request(NamedTuple):
 def _is_on(flag: object) -> bool:
     """Hidden states may also be asked for by their layers' numbers."""
     return isinstance(flag, (bool, list, tuple)) and bool(flag)
+
+
+def _hands_on(outer: nn.Module, inner: nn.Module) -> bool:
+    """For a module between the model that has the loss and its backbone. The head's owner is verified with the loss."""
+    if is_wrapper(outer) or type(outer).__module__.startswith("peft.") or head_owner(outer) is outer:
+        return True
+    name = next(name for name, part in submodules_of(outer).items() if part is inner)
+    return hands_on(plain_class(outer).forward, name)
 
 
 def _ready_made(mask: object) -> object:
@@ -112,8 +125,13 @@ class Obstacles:
             return "the call has no labels"
         if recorded := self.request.recorded():
             return f"the call asks for the {recorded[0]}"
-        watched = next(filter(sees_tensors, modules_down_to(self.request.backbone, scoring.model)), None)
-        return scoring.why_visible if watched is None else described(watched)
+        between = modules_down_to(self.request.backbone, scoring.model)
+        if (watched := next(filter(sees_tensors, between), None)) is not None:
+            return described(watched)
+        for outer, inner in pairwise(between):
+            if not _hands_on(outer, inner):
+                return f"{plain_class(outer).__name__} does more than hand on its backbone's output"
+        return scoring.why_visible
 
     def why_padded(self) -> str | None:
         scoring = self.request.scoring

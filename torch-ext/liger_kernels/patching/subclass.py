@@ -19,6 +19,7 @@ from .._recognize.hooks import attachment
 from .._recognize.probe import Function, ModuleClass
 from .._runtime.private import is_bare
 from .integrations.hub_layers import gives_way
+from .stack.mixers import with_padding_back
 from .wrappers import move_to_class
 
 Facts = TypeVar("Facts")
@@ -94,6 +95,7 @@ class View:
 @functools.cache
 def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Facts) -> ModuleClass:
     attributes = swap.attributes(base, facts)
+    attributes["forward"] = with_padding_back(base, attributes["forward"])
     forward = attributes["forward"]
     signature = vars(forward).get("__signature__")
     functools.update_wrapper(forward, plain)

@@ -55,6 +55,8 @@ def fusions_run(model):
 @pytest.mark.parametrize("model_type", FORMS)
 def test_loss_and_every_gradient(device, model_type, how):
     plain, ours = pair_of(model_type, device)
+    for model in plain, ours:
+        model.config.output_router_logits = False  # with that, Granite's plain model raises in older releases
     if how != "plain":
         linears = {name.rpartition(".")[2] for name, each in plain.model.named_modules() if type(each) is nn.Linear}
         targets = r"|".join(rf".*\.{name}" for name in linears - {"out_proj"})

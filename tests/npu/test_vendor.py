@@ -57,11 +57,14 @@ SWIGLU, ROTARY = {"npu_swiglu", "npu_swiglu_backward"}, {"npu_rotary_mul"}
 BY_VENDOR = {
     "rms_norm": NORM,
     "add_rms_norm": {"npu_add_rms_norm", "npu_rms_norm_backward"},
+    "patch[norm + residual]": NORM,
     "swiglu": SWIGLU,
     "swiglu[packed]": SWIGLU,
     "rope": ROTARY,
 }
-SHARE_A_PASS = [op for op in SPECS if any(word in op.name.lower() for word in ("rms", "layer_n", "glu", "ro", "mlp"))]
+SHARE_A_PASS = [
+    op for op in SPECS if any(word in op.name.lower() for word in ("rms", "layer_n", "glu", "ro", "mlp", "norm +"))
+]
 
 
 @pytest.mark.parametrize("op", SHARE_A_PASS, ids=lambda op: op.name)

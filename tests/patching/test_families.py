@@ -17,11 +17,9 @@ from .models import MODELS, VISION_MODELS, assert_same_step, batch, build, confi
 
 # The ends of the names of the classes that may be left. Everything else that the walk finds must be swapped.
 MAY_STAY = (
-    *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4Attention", "DeepseekV4MLP", "FalconH1MLP"),
+    *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4Attention", "FalconH1MLP"),
     *("Gemma4TextAttention", "Gemma4VisionAttention", "NemotronLayerNorm1P", "NemotronMLP"),
-    *("DeepseekV4DecoderLayer", "FalconH1DecoderLayer", "Gemma4TextDecoderLayer", "GptOssDecoderLayer"),
-    *("GraniteDecoderLayer", "Llama4TextDecoderLayer", "CrossAttentionDecoderLayer", "NemotronDecoderLayer"),
-    *("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer", "Qwen3NextDecoderLayer"),
+    *("DeepseekV4DecoderLayer", "NemotronDecoderLayer"),
 )
 EVERYDAY = ("llama", "qwen3", "gemma2", "qwen3_moe", "qwen2_5_vl")
 FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "glu_kernel"}
@@ -129,7 +127,7 @@ def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
         patching._apply_liger_kernel_to_instance(ours)
     assert type(ours) is type(plain)
     report = liger_kernels.patch(ours)
-    assert "not that of a listed family" in report.left[""] and "model.norm" in report.left
+    assert "not that of a listed family" in report.left[""] and report.swapped["model.norm"] == "layer_norm"
     assert assert_same_step(ours, plain, batch(device=device)).logits is not None
     assert {"rope_kernel", "glu_kernel"} <= set(launches)
 
@@ -192,8 +190,10 @@ def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path)
 def test_each_switch_takes_effect(switch):
     off = dict.fromkeys(("rope", "rms_norm", "layer_norm", "geglu", "fused_linear_cross_entropy"), False)
     report = patching.apply_liger_kernel_to_gemma3(**off | {switch: True}, model=build("gemma3"))
-    fused = {"fuse_layers, residual + norm"} if switch == "rms_norm" else set()
-    assert set(report.swapped.values()) == {switch.replace("geglu", "glu")} | fused
+    kernels = {note for note in report.swapped.values() if not note.startswith("fuse_layers")}
+    assert kernels == {switch.replace("geglu", "glu")}
+    layers = [name for name in report.swapped if report.classes[name].endswith("Layer")]
+    assert bool(layers) == switch.endswith("norm")
     assert len({reason for reason in report.left.values() if reason.endswith("is off")}) == 4
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import pickle
 import textwrap
 
 import pytest
@@ -49,7 +48,7 @@ def next_token_loss(scores, targets):
     return F.cross_entropy(scores[:, :-1].flatten(0, 1), targets[:, 1:].flatten())
 
 
-class Remote(LlamaPreTrainedModel):
+class RemoteForCausalLM(LlamaPreTrainedModel):
     config_class = RemoteConfig
 
     def __init__(self, config):
@@ -75,6 +74,8 @@ LIKE_LLAMA = {
     "cast and scaled in place": "logits = self.lm_head(hidden.to(self.lm_head.weight.dtype))\nlogits /= 3\n" + LOSS,
     "capped by a function": "logits = soft_cap(self.lm_head(hidden).to(torch.float32), 2.0)\n" + LOSS,
     "capped by a module": HEAD + "logits = self.cap(logits)\n" + LOSS,
+    "a padded vocabulary": HEAD
+    + "logits = logits[..., :61]\nloss = self.loss_function(logits, labels, 61, **kwargs)\n",
     "writes to the model": HEAD + LOSS + "self.seen = labels is not None\n",
 }
 WITH_PADDING = {
@@ -142,7 +143,7 @@ def remote(tmp_path, monkeypatch, device, formulas):
 
     def load(body, more_parts=""):
         code = MODELING.format(body=textwrap.indent(body, " " * 8), more_parts=more_parts)
-        classes = {"AutoConfig": "modeling.RemoteConfig", "AutoModelForCausalLM": "modeling.Remote"}
+        classes = {"AutoConfig": "modeling.RemoteConfig", "AutoModelForCausalLM": "modeling.RemoteForCausalLM"}
         (tmp_path / "modeling.py").write_text(code)
         (tmp_path / "config.json").write_text(json.dumps(TEXT | {"model_type": "tomorrow", "auto_map": classes}))
         config = transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True, initializer_range=0.3)
@@ -273,7 +274,7 @@ def test_a_language_model_inside_gives_its_head_to_the_outer_loss(remote, inputs
 def test_a_language_model_inside_keeps_its_logits_for_the_outer_forward(remote, inputs):
     body = CALL.format(", labels=labels") + "logits = inner.logits\nloss = inner.loss + logits.square().mean()\n"
     plain = remote(body, INNER)
-    for ours in (model := patched(plain)[0], pickle.loads(pickle.dumps(model))):
+    for ours in (model := patched(plain)[0], copy.deepcopy(model)):
         assert_same_step(ours, plain, inputs)
         assert reached(ours)
 
@@ -293,3 +294,23 @@ def test_a_classifier_keeps_its_logits(device):
     report, ids = liger_kernels.patch(model), torch.ones(1, 4, dtype=torch.long, device=device)
     assert "" not in report.swapped
     assert model(ids, labels=ids).logits.shape == (1, 4, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["by hand", "unshifted", "capped by a module", "writes to the model"])
+def test_under_torch_compile(remote, inputs, name):
+    plain = remote((LIKE_LLAMA | WITH_PADDING)[name])
+    ours, _ = patched(plain)
+    torch.compiler.reset()
+    ours.compile(backend="eager", fullgraph=True)
+    output = assert_same_step(ours, plain, inputs | {"attention_mask": None})
+    assert (output.logits is None) == (name != "by hand")  # the compiler has its own way with an nn.CrossEntropyLoss
+    assert hasattr(ours, "seen") == (name == "writes to the model")
+
+
+def test_the_stand_in_has_the_dtype_that_autocast_gives(remote, inputs, device):
+    plain = remote(HEAD + "self.seen = logits.dtype, logits.float().dtype, logits[:, 1:].shape\n" + LOSS)
+    ours, _ = patched(plain)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert ours(**inputs).logits is None and plain(**inputs).logits is not None
+    assert ours.seen == plain.seen

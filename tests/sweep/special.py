@@ -73,6 +73,7 @@ SPECIAL = {
     "hunyuan_v1_moe": _HEAD | {"num_experts": 4, "moe_topk": 2},
     "hunyuan_vl_text": _HEAD | _sections(2, 2, 2, 2),
     "hy_v4_vl_text": _sections(2, 1, 1),
+    "inkling_text": {"unpadded_vocab_size": 90},
     "inkling_vision": {"n_layers": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

@@ -5,6 +5,7 @@ import enum
 import inspect
 from collections.abc import Sequence
 from types import FunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,12 +26,11 @@ class Holds(enum.Enum):
     RESULT = enum.auto()  #: a tuple or an output class on its way to `return`
 
 
-def is_output_class(cls: object) -> bool:
+def is_output_class(cls: Any) -> bool:
     from transformers.utils import ModelOutput
 
-    if not isinstance(cls, type) or not issubclass(cls, ModelOutput):
-        return cls is dict
-    return cls.__post_init__ is ModelOutput.__post_init__
+    has_hook = getattr(cls, "__post_init__", None) is not ModelOutput.__post_init__
+    return cls is dict or (isinstance(cls, type) and issubclass(cls, ModelOutput) and not has_hook)
 
 
 def _is_torch_function(function: object) -> bool:
@@ -64,6 +64,7 @@ class LogitsUses:
         self.obstacles: list[str] = []
         #: Those for which it computes them, under a condition that may be false.
         self.reads: list[str] = []
+        self.has_loss_module = False  #: whether one of `losses` is an `nn.CrossEntropyLoss`
         self.picks_tokens = False  #: by a mask or by numbers
         self._seen: set[tuple[ast.AST, Holds]] = set()
         self._variables: set[str] = set()
@@ -178,6 +179,7 @@ class LogitsUses:
             self.losses.append(call)
         elif _is_cross_entropy(code, call.func) and argument(call, 0, "input") is logits:
             self.losses.append(call)
+            self.has_loss_module |= function is not F.cross_entropy
         elif function in (torch.tanh, F.tanh) and not call.keywords:
             self._follow(code, call, Holds.LOGITS)
         elif self.into_parts and (part := part_call(call)) and code not in self._callers:

@@ -19,6 +19,7 @@ class LossFlow(NamedTuple):
     is_language_model: bool  #: whether that is a whole model with a head inside, and not the head itself
     after_head: tuple[str, ...]  #: the parts that the logits pass through, such as a soft cap
     calls_loss_function: bool  #: or else torch's cross entropy
+    makes_loss_module: bool  #: whether it builds an `nn.CrossEntropyLoss`
     is_next_token: bool  #: as `is_next_token_loss` says
     #: How the loss or the caller may depend on a position that has no label. None if they cannot.
     why_visible: str | None
@@ -101,6 +102,7 @@ def _verified(code: Source, call: ast.Call, holds: Holds, uses: LogitsUses) -> L
         is_language_model=holds is Holds.OUTPUT,
         after_head=tuple(uses.parts),
         calls_loss_function=calls_loss_function,
+        makes_loss_module=uses.has_loss_module,
         is_next_token=is_next_token,
         why_visible=why_visible,
         keywords=frozenset(keywords_named(code)),

@@ -117,14 +117,17 @@ class Call:
     def _loss(self, logits: LazyLogits, labels: Tensor | None, vocab_size: int | None, keywords: Keywords) -> Tensor:
         scale, cap = logits.scale_and_cap()
         with_scale = {**keywords, "logit_scale": scale, "final_logit_softcapping": cap}
-        if self.linear is not None and (loss := self._fused(self.linear, labels, vocab_size, with_scale)) is not None:
-            return loss
+        classes = logits.classes if logits.classes < self.classes else None
+        if self.linear is not None:
+            if (loss := self._fused(self.linear, classes, labels, vocab_size, with_scale)) is not None:
+                return loss
         if type(self.source) not in PLAIN_TENSORS:
             return self._from_logits(logits.whole().computed(), labels, keywords)
-        ran(self.model, UNFUSED, self.source)
+        scores = self.source if classes is None else self.source[..., :classes]
+        ran(self.model, UNFUSED, scores)
         if leaves_checks_to_host(self.source.device):  # a GPU checks the labels by itself, with no wait at all
-            with_scale |= self._without_waiting(labels, keywords, self.source.shape[-1])
-        return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **with_scale))
+            with_scale |= self._without_waiting(labels, keywords, scores.shape[-1])
+        return self._noted(LigerForCausalLMLoss(scores, labels, vocab_size, **with_scale))
 
     def _without_waiting(self, labels: Tensor | None, keywords: Keywords, classes: int) -> Keywords:
         """What the host knows of the labels already. To wait for them now would empty the device's queue."""
@@ -142,22 +145,28 @@ class Call:
         return known | {"skip_ignored": keywords.get("skip_ignored", count.is_worth_skipping)}
 
     def _fused(
-        self, linear: nn.Linear, labels: Tensor | None, vocab_size: int | None, keywords: Keywords
+        self, linear: nn.Linear, classes: int | None, labels: Tensor | None, vocab_size: int | None, keywords: Keywords
     ) -> Tensor | None:
-        """None if the head turns out not to be plain once its weight is there. `source` is then its output."""
+        """Over the first `classes`, or over all.
+
+        None if the head turns out not to be plain once its weight is there. `source` is then its output.
+        """
 
         def compute(hidden: Tensor) -> Any:
             if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
                 return nn.Linear.forward(linear, hidden)
-            keywords.update(self._without_waiting(labels, keywords, linear.weight.shape[0]))
+            weight, bias = linear.weight, linear.bias
+            if classes is not None:
+                weight, bias = weight[:classes], None if bias is None else bias[:classes]
+            keywords.update(self._without_waiting(labels, keywords, weight.shape[0]))
             self.is_fused = True
-            ran(self.model, FUSED, hidden, linear.weight)
-            head: Keywords = {"hidden_states": hidden, "lm_head_weight": linear.weight, "lm_head_bias": linear.bias}
+            ran(self.model, FUSED, hidden, weight)
+            head: Keywords = {"hidden_states": hidden, "lm_head_weight": weight, "lm_head_bias": bias}
             loss = self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **keywords))
             if not self.defer:
                 return loss
             # After the loss, whose chunk of logits is free again by now. A sharder's hooks get both results.
-            return loss, deferred_linear(hidden, linear.weight, linear.bias, weight_stays=_weight_stays(linear))
+            return loss, deferred_linear(hidden, weight, bias, weight_stays=_weight_stays(linear))
 
         self.is_fused = False
         result = with_whole_weight(self.head, linear, self.source, compute)

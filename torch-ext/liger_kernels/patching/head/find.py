@@ -53,9 +53,9 @@ def scored_head(model: nn.Module, flow: LossFlow) -> nn.Module | str:
         return reason
     if not flow.is_language_model:
         is_own_kind = _package(type(part)) == _package(plain_class(model))  # and no adapter, which may be merged later
-        if part is not head or (is_own_kind and isinstance(linear_of(part), str)):
+        if head is None or part is not head or (is_own_kind and isinstance(linear_of(head), str)):
             return "its logits come from a module that is more than a linear layer over the vocabulary"
-        return part
+        return head
     inner = loss_flow(plain_class(part).forward) if is_model(part) else "it is no transformers model"
     if isinstance(inner, str):
         return f"its logits come from {flow.part}, where {inner}"

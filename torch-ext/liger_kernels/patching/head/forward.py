@@ -94,7 +94,10 @@ def _view(model: nn.Module, flow: LossFlow, call: Call) -> View:
 
 
 def _head_in(model: nn.Module, flow: LossFlow) -> nn.Module | str:
-    """Or what has been changed since the patch, so that the forward must run as it is."""
+    """Or why the forward must run as it is in this call."""
+    # That breaks the graph. transformers' next-token losses by hand select by a mask, which does so in any case.
+    if flow.makes_loss_module and not flow.is_next_token and torch.compiler.is_compiling():
+        return "torch.compile cannot give a stand-in to an nn.CrossEntropyLoss"
     if flow.calls_loss_function and not has_causal_loss_function(model):
         return "the model has a loss_function of its own"
     if reason := why_parts_need_logits(model, flow):

@@ -36,6 +36,18 @@ def _float(logits: Tensor, _: None) -> Tensor:
     return logits.float()
 
 
+def _first_classes(logits: Tensor, count: int) -> Tensor:
+    return logits if logits.shape[-1] == count else logits[..., :count]
+
+
+def _classes_kept(index: object) -> int | None:
+    """For `[..., :count]`, which cuts off a vocabulary's padding."""
+    if isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(last := index[1], slice):
+        is_start = last.start is None and last.step is None and isinstance(last.stop, int) and last.stop > 0
+        return last.stop if is_start else None
+    return None
+
+
 def _chooses_tokens(index: object, n_axes: int) -> bool:
     """Whether it is a mask or slices, and leaves the classes alone."""
     if isinstance(index, Tensor):
@@ -48,7 +60,7 @@ def _chooses_tokens(index: object, n_axes: int) -> bool:
 
 
 class LazyLogits:
-    """Scaling, a soft cap and a choice of tokens are noted as steps. Any other use computes the real logits.
+    """Scaling, a soft cap and a choice of tokens or of the first classes are noted. Other uses compute the logits.
 
     `_recognize/logits_uses.py` lets only those forwards have one that do nothing else than is served here.
     """
@@ -112,11 +124,13 @@ class LazyLogits:
         return self.computed().tanh() if self.has(_tanh) else self._then(_tanh)
 
     def __getitem__(self, index: Any) -> "Tensor | LazyLogits":
+        if (count := _classes_kept(index)) is not None:
+            return self._then(_first_classes, min(count, self.classes))
         return self._then(_INDEX, index) if _chooses_tokens(index, self.ndim) else self.computed()[index]
 
     def reshape(self, *sizes: Any) -> "Tensor | LazyLogits":
         *tokens, last = sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes
-        keeps_classes = last == self.call.classes or (last == -1 and math.prod(tokens) == self.shape[:-1].numel())
+        keeps_classes = last == self.classes or (last == -1 and math.prod(tokens) == self.shape[:-1].numel())
         return self._then(_reshape, tuple(tokens)) if keeps_classes and tokens else self.computed().reshape(*sizes)
 
     def view(self, *sizes: Any) -> "Tensor | LazyLogits":
@@ -149,9 +163,13 @@ class LazyLogits:
         return self.ndim
 
     @property
+    def classes(self) -> int:
+        return min([self.call.classes] + [step.argument for step in self.steps if step.operation is _first_classes])
+
+    @property
     def shape(self) -> torch.Size:
         like = self.call.source if self.is_whole() else self.tokens()
-        return torch.Size((*like.shape[:-1], self.call.classes))
+        return torch.Size((*like.shape[:-1], self.classes))
 
     @property
     def ndim(self) -> int:

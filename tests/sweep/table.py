@@ -34,7 +34,8 @@ remote code too. This page says what that comes to for each causal and image-tex
 
 Each type is shrunk to a width of 32 and one layer of each kind that its default config has, with random fp32 weights.
 The loss must match the plain model's within 1e-4 and every gradient within 1e-3, on whole rows and on a padded batch
-with `num_items_in_batch`{lora}. The patch that `use_kernels=True` makes must also give the plain model's logits.
+with `num_items_in_batch`{lora}.
+The patch that `use_kernels=True` makes must also give the plain model's logits.
 A released model may have other settings, so ask [`last_step`](models.md#what-ran) about yours.
 """
 
@@ -83,7 +84,7 @@ def page(results):
     results = sorted(results, key=lambda result: (result.model_type, result.kind))
     right, columns = [result for result in results if result.verdict == RIGHT], _columns(results)
     settings = "; ".join(sorted({result.setting for result in results} - {""}))
-    lora = ", and with LoRA on every linear layer" if "LoRA" in columns else ""
+    lora = ", and with LoRA on every linear layer where PEFT allows that" if "LoRA" in columns else ""
     parts = [_INTRODUCTION.format(settings=settings, lora=lora), summary(results)]
     parts.append(
         "A mark below means that this ran in at least one module of the model. A model may have no such module.\n"

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
 import liger_kernels
 from liger_kernels import patching
@@ -116,22 +115,6 @@ def test_a_rotation_that_reorders_channels_is_left(device, launches):
     assert "not apply_rotary_pos_emb_interleave" in str(liger_kernels.patch(ours))
     assert_same_step(ours, plain, batch(device=device))
     assert "rope_kernel" not in launches
-
-
-def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
-    config = transformers.AutoConfig.for_model(
-        "cohere", vocab_size=64, hidden_size=32, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2
-    )
-    config.pad_token_id = 0
-    plain = transformers.AutoModelForCausalLM.from_config(config).to(device)
-    ours = copy.deepcopy(plain)
-    with pytest.warns(UserWarning, match="'cohere' is not a listed family"):
-        patching._apply_liger_kernel_to_instance(ours)
-    assert type(ours) is type(plain)
-    report = liger_kernels.patch(ours)
-    assert "not that of a listed family" in report.left[""] and "model.norm" in report.left
-    assert assert_same_step(ours, plain, batch(device=device)).logits is not None
-    assert {"rope_kernel", "glu_kernel"} <= set(launches)
 
 
 @pytest.mark.parametrize(

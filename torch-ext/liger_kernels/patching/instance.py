@@ -85,6 +85,7 @@ def decide_loss(model: nn.Module, switches: Switches) -> Found:
 def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> None:
     """Every transformers model gets our class, with or without our loss, so that it notes its steps and meets TRL."""
     served: set[nn.Module | None] = set()  # their head's loss is that of a model around them
+    parts: set[nn.Module] = set()  # of a transformers model
     for name, module in root.named_modules():
         found = None if module in served else decide_loss(module, switches)
         if isinstance(found, Swap):
@@ -92,7 +93,9 @@ def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> N
         if found is not None:
             report.add(name, module, found)
         if is_model(module):
-            put(module, ModelSwap(switches, with_loss=isinstance(found, Swap)))
+            with_loss = isinstance(found, Swap)
+            put(module, ModelSwap(switches, with_loss=with_loss, is_part=with_loss and module in parts))
+            parts.update(module.modules())
             if trl.head_of(module) is not None:
                 report.left.pop(name, None)
                 report.swapped.pop(name, None)

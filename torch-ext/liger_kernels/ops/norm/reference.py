@@ -62,7 +62,7 @@ def reference(
     x: Tensor, weight: Tensor | None, options: NormOptions, *, bias: Tensor | None = None, gate: Tensor | None = None
 ) -> Tensor:
     wide = at_least_fp32(x.dtype)
-    y = x.to(wide)
+    y = x.contiguous().to(wide)  # as the kernel's result is. Models take views of it
     if options.subtract_mean:
         y = y - y.mean(-1, keepdim=True)
     y = rms_normalized(y, options.eps)

@@ -233,13 +233,16 @@ class AttentionSwap(Swap[AttentionFacts]):
         return {"forward": forward, **{method_name(name): method for name, method in methods.items()}}
 
 
+def _takes_mask(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and MASK in code.co_varnames[: code.co_argcount]
+
+
 def _may_mix_tokens(module: nn.Module, source: Function) -> bool:
-    """Attention, or a module that takes the mask and is made of single layers, as Mamba's mixer is."""
+    """Attention, or the innermost module that takes the mask, as Mamba's mixer is."""
     if _rotaries_called(source) or _asks_for_interface(source.__code__):
         return True
-    parts = [part for part in submodules_of(module).values() if part is not None]
-    takes_mask = MASK in source.__code__.co_varnames[: source.__code__.co_argcount]
-    return takes_mask and any(map(is_linear, parts)) and all(is_linear(p) or not submodules_of(p) for p in parts)
+    return _takes_mask(module) and not any(_takes_mask(part) for part in module.modules() if part is not module)
 
 
 def _fusable_head_norms(module: nn.Module, facts: AttentionFacts) -> list[str]:

@@ -46,7 +46,8 @@ class InputFlow:
 
         That use might change the input, so the parts after it are left to the forward.
         """
-        parts, names = submodules_of(module), list[str]()
+        parts = submodules_of(module)
+        names: list[str] = []
         for name, condition in self.uses:
             if condition is None or condition(module):
                 if name == ITSELF or name in names or (names and not is_linear(parts.get(name))):

@@ -4,8 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -20,8 +19,8 @@ from ..._recognize.exact_source import exact_tree
 from ..._recognize.hooks import RECORDER
 from ..._recognize.latent_keys import makes_latent_keys
 from ..._recognize.linears import fusable_projection, has_bias
-from ..._recognize.probe import Function, ModuleClass, codes_in
-from ..._recognize.rotary import OneTensorFormula, RotaryFormula, rotary_formula
+from ..._recognize.probe import Function, ModuleClass
+from ..._recognize.rotary import OneTensorFormula
 from ..._recognize.token_mixing import ATTENTION_FUNCTIONS, MASK
 from ..._recognize.vision import attends_by_sequence
 from ..._runtime import autocast_dtype
@@ -44,26 +43,24 @@ from .causal_conv import (
     helper_with_layer,
 )
 from .norms import fusable_norm
-from .rotary import replacement, tail_replacement, takes_norms
+from .rotary import takes_norms
+from .rotary_calls import (
+    Rotary,
+    RotaryCaller,
+    install_callers,
+    install_rotaries,
+    install_tail_rotaries,
+    known_rotaries,
+    rotaries_called,
+    rotary_callers,
+    unknown_rotaries,
+)
 from .vision_attention import with_joined_sequences
 
 __all__ = ["AttentionSwap", "FusableQKV", "Projected", "find_attention", "fusable_qkv", "takes_flat_tokens"]
 
 #: In a report: the module ran the code whose linear layers may be fused. Its layer and its adapters say if they were.
 LINEAR_LAYERS = "linear layers open to fusion"
-_ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
-
-
-class Rotary(NamedTuple):
-    name: str  #: among the globals of the model's file
-    formula: RotaryFormula
-
-
-class RotaryCaller(NamedTuple):
-    """A global that is no rotation that we know, but calls some: for each axis of an image, say."""
-
-    name: str
-    rotaries: tuple[Rotary, ...]
 
 
 class KeyMethod(NamedTuple):
@@ -83,37 +80,6 @@ class AttentionFacts(NamedTuple):
 class FusableQKV(NamedTuple):
     names: tuple[str, ...]
     projection: Projection
-
-
-@functools.cache
-def _rotary_names(code: CodeType) -> list[str]:
-    """Those that the code uses as globals and in no other way."""
-    names = list(dict.fromkeys(name for each in codes_in(code) for name in each.co_names if _ROTARY_NAME.search(name)))
-    instructions = [each for inner in codes_in(code) for each in dis.get_instructions(inner)] if names else []
-    uses = [(each.argval, each.opname) for each in instructions if each.opcode in dis.hasname]
-    return [name for name in names if {use for used, use in uses if used == name} == {"LOAD_GLOBAL"}]
-
-
-def _rotaries_called(function: object) -> dict[str, RotaryFormula | None]:
-    if not isinstance(function, FunctionType):
-        return {}
-    return {name: rotary_formula(function.__globals__.get(name)) for name in _rotary_names(function.__code__)}
-
-
-def _known(called: Mapping[str, RotaryFormula | None]) -> tuple[Rotary, ...]:
-    return tuple(Rotary(name, formula) for name, formula in called.items() if formula is not None)
-
-
-def _rotary_callers(source: Function) -> tuple[RotaryCaller, ...]:
-    unknown = [name for name, formula in _rotaries_called(source).items() if formula is None]
-    callers = [RotaryCaller(name, _known(_rotaries_called(source.__globals__.get(name)))) for name in unknown]
-    return tuple(caller for caller in callers if caller.rotaries)
-
-
-def _unknown(source: Function) -> str:
-    served = {caller.name for caller in _rotary_callers(source)}
-    called = _rotaries_called(source)
-    return " and ".join(name for name, formula in called.items() if formula is None and name not in served)
 
 
 @functools.cache
@@ -148,39 +114,17 @@ def _edits(
     return Edits(tree, attention_flow(tree, callees, head_norms=head_norms, others=fuse), of_input, all_parts=fuse)
 
 
-def _install(namespace: dict[str, Any], name: str, ours: object, kind: str = "") -> str:
-    """Puts ours beside the global of that name, so that the code still sees what others change there."""
-    alias = alias_for(f"{name}{kind}_{id(namespace[name]):x}")
-    namespace.setdefault(alias, ours)
-    return alias
-
-
-def _install_rotaries(namespace: dict[str, Any], rotaries: tuple[Rotary, ...]) -> dict[str, str]:
-    return {name: _install(namespace, name, replacement(namespace, name, formula)) for name, formula in rotaries}
-
-
-def _caller_replacement(namespace: Mapping[str, Function], caller: RotaryCaller) -> Function:
-    name, plain = caller.name, namespace[caller.name]
-    ours = with_aliases(plain, _install_rotaries(plain.__globals__, caller.rotaries))
-    return lambda *inputs, **named: (ours if namespace[name] is plain else namespace[name])(*inputs, **named)
-
-
 def _our_source(source: Function, facts: AttentionFacts, *, fuse: bool) -> Function:
     namespace = source.__globals__
     joins_sequences = fuse and facts.takes_flat_tokens and attends_by_sequence(source)
-    aliases = _install_rotaries(namespace, facts.rotaries)
-    for caller in facts.rotary_callers:
-        aliases[caller.name] = _install(namespace, caller.name, _caller_replacement(namespace, caller))
+    aliases = install_rotaries(namespace, facts.rotaries) | install_callers(namespace, facts.rotary_callers)
     if facts.takes_flat_tokens:
         aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
         namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
     if facts.convolution is not None:
         aliases |= convolution_aliases(source, facts.convolution)
     if facts.edits is not None:
-        tail_rotaries = {
-            name: _install(namespace, name, tail_replacement(namespace, name, formula), kind="_tail")
-            for name, formula in (facts.rotaries if facts.edits.flow.tail_turns else ())
-        }
+        tail_rotaries = install_tail_rotaries(namespace, facts.rotaries) if facts.edits.flow.tail_turns else {}
         source = edited(source, facts.edits, tail_rotaries)
     return (with_joined_sequences if joins_sequences else with_aliases)(source, aliases)
 
@@ -199,9 +143,9 @@ class AttentionSwap(Swap[AttentionFacts]):
 
     def recognize(self, base: ModuleClass) -> AttentionFacts | Left:
         source = inspect.unwrap(base.forward)
-        rotaries, callers = (_known(_rotaries_called(source)), _rotary_callers(source)) if self.has_rotary else ((), ())
+        rotaries, callers = (known_rotaries(source), rotary_callers(source)) if self.has_rotary else ((), ())
         if self.has_rotary and not (rotaries or callers):
-            return Left(f"{_unknown(source) or 'what it calls'} is not a known rotation")
+            return Left(f"{unknown_rotaries(source) or 'what it calls'} is not a known rotation")
         if not can_redecorate(base.forward) or not isinstance(source, FunctionType):
             return Left(HIDDEN_BY_DECORATOR)
         methods = _key_methods(base, source) if self.fuse_projections else ()
@@ -240,7 +184,7 @@ def _takes_mask(module: nn.Module) -> bool:
 
 def _may_mix_tokens(module: nn.Module, source: Function) -> bool:
     """Attention, or the innermost module that takes the mask, as Mamba's mixer is."""
-    if _rotaries_called(source) or _asks_for_interface(source.__code__):
+    if rotaries_called(source) or _asks_for_interface(source.__code__):
         return True
     return _takes_mask(module) and not any(_takes_mask(part) for part in module.modules() if part is not module)
 
@@ -260,7 +204,7 @@ def _projects_its_input(module: nn.Module, facts: AttentionFacts) -> bool:
 
 def _note(module: nn.Module, swap: AttentionSwap, facts: AttentionFacts) -> str:
     flow, norms = facts.edits.flow if facts.edits else AttentionFlow(), _fusable_head_norms(module, facts)
-    unknown = _unknown(inspect.unwrap(type(module).forward))
+    unknown = unknown_rotaries(inspect.unwrap(type(module).forward))
     clauses = {
         LINEAR_LAYERS: not swap.has_rotary,
         f"with {' and '.join(norms)}": norms,
@@ -280,7 +224,7 @@ def find_attention(module: nn.Module, *, fuse: bool, conv: bool = False) -> Foun
     swap = AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuse, causal_conv=conv and bool(convolution_facts(cls)))
     facts = swap.recognize(cls)
     if isinstance(facts, Left):
-        left = facts if _rotaries_called(source) else None
+        left = facts if rotaries_called(source) else None
         swap = replace(swap, has_rotary=False)
         needs_other_swap = conv and not swap.causal_conv and find_convolution(module) is not None
         facts = swap.recognize(cls)

@@ -17,8 +17,8 @@ from .models import MODELS, VISION_MODELS, assert_same_step, batch, build, confi
 
 # The ends of the names of the classes that may be left. Everything else that the walk finds must be swapped.
 MAY_STAY = (
-    *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4Attention", "DeepseekV4MLP", "FalconH1MLP"),
-    *("Gemma4TextAttention", "Gemma4VisionAttention", "NemotronLayerNorm1P", "NemotronMLP"),
+    *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4MLP", "FalconH1MLP"),
+    *("NemotronLayerNorm1P", "NemotronMLP"),
     *("DeepseekV4DecoderLayer", "FalconH1DecoderLayer", "Gemma4TextDecoderLayer", "GptOssDecoderLayer"),
     *("GraniteDecoderLayer", "Llama4TextDecoderLayer", "CrossAttentionDecoderLayer", "NemotronDecoderLayer"),
     *("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer", "Qwen3NextDecoderLayer"),
@@ -40,7 +40,7 @@ def test_loss_and_every_gradient(device, launches, name):
     assert report.swapped[""] == "fused_linear_cross_entropy"
 
     assert_same_step(ours, plain, inputs)
-    assert ("norm_rope_kernel" in launches) == any("q_norm" in note for note in report.swapped.values())
+    assert ("norm_rope_kernel" in launches) == any("with q_" in note for note in report.swapped.values())
 
     ran, idle, starts = Counter(), set(), {}  # with these hooks every module runs by itself
     switches = {path: note.partition(",")[0] for path, note in report.swapped.items()}
@@ -110,12 +110,12 @@ def test_evaluation_gives_the_plain_logits(device, name):
     torch.testing.assert_close((got.loss, got.logits), (want.loss, want.logits), rtol=1e-4, atol=1e-4)
 
 
-def test_a_rotation_that_reorders_channels_is_left(device, launches):
+def test_a_rotation_that_reorders_channels(device, launches):
     plain = build("deepseek_v3", device, rope_interleave=True)
     ours = copy.deepcopy(plain)
-    assert "not apply_rotary_pos_emb_interleave" in str(liger_kernels.patch(ours))
+    liger_kernels.patch(ours, fuse_layers=False)
     assert_same_step(ours, plain, batch(device=device))
-    assert "rope_kernel" not in launches
+    assert "rope_kernel" in launches
 
 
 def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
@@ -193,6 +193,7 @@ def test_each_switch_takes_effect(switch):
     off = dict.fromkeys(("rope", "rms_norm", "layer_norm", "geglu", "fused_linear_cross_entropy"), False)
     report = patching.apply_liger_kernel_to_gemma3(**off | {switch: True}, model=build("gemma3"))
     fused = {"fuse_layers, residual + norm"} if switch == "rms_norm" else set()
+    fused.add("fuse_layers, linear layers open to fusion")  # the tower's attention
     assert set(report.swapped.values()) == {switch.replace("geglu", "glu")} | fused
     assert len({reason for reason in report.left.values() if reason.endswith("is off")}) == 4
 

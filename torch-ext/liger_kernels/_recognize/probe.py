@@ -26,7 +26,7 @@ OTHER_DTYPE = "its result has another dtype than the kernels give"
 _SMOOTH = frozenset(
     "add sub rsub mul div neg pow square sqrt rsqrt reciprocal mean sum linalg_vector_norm "
     "silu sigmoid gelu tanh erf clone detach alias view unsqueeze squeeze expand slice select "
-    "split split_with_sizes unbind cat stack repeat view_as_complex view_as_real".split()
+    "transpose split split_with_sizes unbind cat stack repeat view_as_complex view_as_real".split()
 ).union(SMOOTH_OPS)
 # A branch on a switch is no special case: the probe is run for the setting that the module has.
 _SWITCHES = ("with_scale",)

@@ -12,8 +12,13 @@ from .._recognize.probe import Function, module_of_code
 
 #: Where a module may hold a bound forward: kernels uses the first, accelerate the other two.
 _SLOTS = ("forward", "_old_forward", "_original_forward")
-#: The modules whose decorators rename keywords, choose a kernel or checkpoint.
-_PASSING_THROUGH = ("transformers.utils.deprecation", "transformers.modeling_layers", "kernels.")
+#: The modules whose decorators rename keywords, fetch a part's weights, choose a kernel or checkpoint.
+_PASSING_THROUGH = (
+    "transformers.utils.deprecation",
+    "transformers.integrations.accelerate",
+    "transformers.modeling_layers",
+    "kernels.",
+)
 Closure = tuple[CellType, ...]
 
 
@@ -28,10 +33,15 @@ def copied(function: Function, code: CodeType, closure: Closure | None) -> Funct
     return new
 
 
+def _renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
+    """Also in its comprehensions."""
+    constants = tuple(_renamed(each, aliases) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names), co_consts=constants)
+
+
 def with_aliases(function: Function, aliases: Mapping[str, str]) -> FunctionType:
     """A copy whose code has these other names for its globals and attributes."""
-    names = tuple(aliases.get(name, name) for name in function.__code__.co_names)
-    return copied(function, function.__code__.replace(co_names=names), function.__closure__)
+    return copied(function, _renamed(function.__code__, aliases), function.__closure__)
 
 
 def twin_of(function: Function, code: CodeType, closure: Closure) -> FunctionType:

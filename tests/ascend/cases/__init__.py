@@ -1,6 +1,6 @@
 """The sweep: a case for each op's spec, and further ones for the forms and sizes that compile to other code."""
 
-from . import attention, divergences, norms, policies, streams
+from . import attention, divergences, heads, norms, policies, streams
 from .from_specs import FROM_SPECS
 from .step import TRAINING_STEP
 
@@ -9,6 +9,7 @@ CASES = [
     *TRAINING_STEP,
     *norms.CASES,
     *attention.CASES,
+    *heads.CASES,
     *divergences.CASES,
     *policies.CASES,
     *streams.CASES,

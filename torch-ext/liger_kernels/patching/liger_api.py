@@ -20,7 +20,7 @@ _OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "relu_squared", "cross_ent
 #: Switches that Liger lacks. Every family takes them, by keyword.
 _OUR_OWN = {
     name: Switches._field_defaults[name]
-    for name in ("hyper_connections", "fuse_layers", "log_probs", "skip_padding", "replay")
+    for name in ("causal_conv", "hyper_connections", "fuse_layers", "log_probs", "skip_padding", "replay")
 }
 _SWITCHES = frozenset((*_OF_PATCH, *_OUR_OWN, "swiglu", "geglu")) - {"glu"}
 #: By model type, the arguments of `patch` for the models that are still to be built.

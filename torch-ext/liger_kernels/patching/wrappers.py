@@ -12,7 +12,7 @@ from .._recognize.probe import Function, module_of_code
 
 #: Where a module may hold a bound forward: kernels uses the first, accelerate the other two.
 _SLOTS = ("forward", "_old_forward", "_original_forward")
-#: The modules whose decorators rename keywords, choose a kernel or checkpoint.
+#: The modules whose decorators rename keywords, fetch a part's weights, choose a kernel or checkpoint.
 _PASSING_THROUGH = (
     "transformers.utils.deprecation",
     "transformers.integrations.accelerate",

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import liger_kernels
 from liger_kernels._recognize.convolutions import examine_convolution, examine_update
@@ -59,7 +60,8 @@ def convert(request):
     hooks = []
 
     def by_route(plain):
-        ours = copy.deepcopy(plain)
+        ours = type(plain)(plain.config).to(plain.device).train(plain.training)  # kernels 0.16 ignores a copy's hooks
+        ours.load_state_dict(plain.state_dict())
         liger_kernels.patch(ours) if request.param == "patch" else with_layers(ours)
         hooks.extend(hook for module in ours.modules() for hook in vars(module).get("_kernel_funcs", {}).values())
         return ours
@@ -195,7 +197,8 @@ def test_the_switch_the_report_and_a_pickle(device, launches):
     assert_same_step(ours, plain, inputs)
     assert not convolutions(launches) and outcome(ours, "causal_conv") == "causal_conv is off"
     assert "causal_conv" in liger_kernels.patch(ours).swapped["model.layers.0.conv"]
-    loaded = pickle.loads(pickle.dumps(ours))
+    can_pickle_hooks = Version(kernels.__version__) >= Version("0.17")
+    loaded = pickle.loads(pickle.dumps(ours)) if can_pickle_hooks else copy.deepcopy(ours)
     assert_same_step(loaded, plain, inputs)
     assert len(convolutions(launches)) == 2 and outcome(loaded, "causal_conv") == "ran"
     liger_kernels.unpatch(loaded)

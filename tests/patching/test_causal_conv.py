@@ -285,6 +285,19 @@ def test_a_function_is_not_trusted_for_its_name(old, new, reason, device, launch
         assert examine_convolution(namespace["causal_conv1d_fn"]).formula.activations == (None, "silu", "swish")
 
 
+@pytest.mark.skipif(not REFUSES_PACKING, reason="this transformers has no dilation")
+def test_a_dilated_convolution_in_another_method(device, launches):
+    from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextPLELayer
+
+    layer, x = object.__new__(Qwen4MoeTextPLELayer), torch.randn(1, 12, 4, device=device)
+    torch.nn.Module.__init__(layer)  # the rest of it is a large table
+    layer.conv1d = torch.nn.Conv1d(4, 4, 4, groups=4, dilation=3, device=device)
+    want = layer._short_conv(x, None)
+    liger_kernels.patch(layer)
+    torch.testing.assert_close(layer._short_conv(x, None), want)
+    assert launches == ["window_kernel"]
+
+
 @pytest.mark.slow
 def test_a_mixer_compiles_into_one_graph(convert, device, launches):
     torch.compiler.reset()

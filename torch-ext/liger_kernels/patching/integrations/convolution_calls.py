@@ -15,12 +15,12 @@ from ...ops.causal_conv.reference import check
 _OFFSETS = ("cu_seq_lens_q", "cu_seqlens")
 
 
-def _numbered(x: Tensor, offsets: Tensor, width: int) -> Tensor:
+def _numbered(x: Tensor, offsets: Tensor, reach: int) -> Tensor:
     """The `seq_idx` of sequences that begin at these offsets into all rows' tokens. It does not wait for the device."""
     batch, _, tokens = x.shape
     offsets = offsets.to(x.device, torch.int64)
     starts = offsets[1:-1]
-    if batch == 1 and tokens == width:  # a cache puts zeros before fewer tokens than that
+    if batch == 1 and tokens <= reach:  # a cache puts zeros before fewer tokens than the taps reach
         starts = starts + (tokens - offsets[-1])
     is_start = torch.zeros(batch * tokens + 1, dtype=torch.float32, device=x.device)  # an NPU is slow to add integers
     return is_start.index_fill_(0, starts.clamp(0, batch * tokens), 1.0)[:-1].cumsum(0).int().view(batch, tokens)
@@ -53,7 +53,7 @@ def convolve(
         offsets = named[key]
         if not isinstance(offsets, Tensor) or offsets.dim() != 1 or len(offsets) < 2 or offsets.is_floating_point():
             raise ValueError(f"{key} must be a tensor with a row of two or more integers")
-        seq_idx = _numbered(x, offsets, weight.shape[1])
+        seq_idx = _numbered(x, offsets, weight.shape[1] * dilation)
     return causal_conv1d(x, weight, bias, formula.kind_of(activation), seq_idx=seq_idx, dilation=dilation)
 
 

@@ -148,7 +148,8 @@ def test_signatures_are_ligers(family, signature):
     parameters = inspect.signature(getattr(patching, f"apply_liger_kernel_to_{family}")).parameters.values()
     ligers = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
     assert [f"{p.name}={p.default:d}" if isinstance(p.default, bool) else p.name for p in ligers] == signature.split()
-    assert [p.name for p in parameters if p not in ligers] == ["fuse_layers", "log_probs", "skip_padding", "replay"]
+    ours = ["fuse_layers", "log_probs", "skip_padding", "replay", "causal_conv"]
+    assert [p.name for p in parameters if p not in ligers] == ours
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2_5_vl", "gemma3", "llama4"])

@@ -15,6 +15,7 @@ from .nn import (
     LigerSiLUMulFunction,
     LigerSwiGLUMLP,
 )
+from .ops.causal_conv.op import causal_conv1d, causal_conv1d_update
 from .ops.glu.op import geglu, glu, swiglu
 from .ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from .ops.norm_rope.op import rms_norm_rope
@@ -47,6 +48,8 @@ __all__ = [
     "LigerSwiGLUMLP",
     "LogProbs",
     "add_rms_norm",
+    "causal_conv1d",
+    "causal_conv1d_update",
     "gated_rms_norm",
     "geglu",
     "glu",

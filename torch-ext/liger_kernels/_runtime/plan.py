@@ -29,6 +29,7 @@ class Pattern(enum.Enum):
     STREAM = enum.auto()  # reduces rows that are too long for any tile
     SWEEP = enum.auto()  # the same with little arithmetic, and only once the row has ended
     COLUMNS = enum.auto()  # reduces each column of a few hundred rows
+    WINDOW = enum.auto()  # walks down its columns a row at a time, and holds the last few rows
 
 
 class Tiles(NamedTuple):
@@ -85,6 +86,8 @@ def _for_ascend(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: 
     elements = max(_floor_pow2(fit), _MIN_COLS)
     if pattern is Pattern.COLUMNS:
         cols = min(whole, elements, 128)
+    elif pattern is Pattern.WINDOW:
+        cols = elements = _snug(width, elements)
     else:
         cols = whole if pattern is not Pattern.MAP and whole <= elements else _snug(width, elements)
     # triton-ascend 3.2 crashes on unrolled masks.
@@ -113,6 +116,10 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     if pattern is Pattern.COLUMNS:
         rows = min(256, ceil_pow2(2 * chip.cores))
         return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, warps=8)
+    if pattern is Pattern.WINDOW:  # four columns for a thread take 128 registers in a backward, so 16 warps fit
+        cols = _snug(width, 512) if chip.backend != "cpu" else min(whole, 16384)
+        warps = min(max(1, cols // 128), 4)
+        return Tiles(1, cols, 16 // warps * chip.cores, warps, stages=3, unroll=4)
     if pattern is Pattern.STREAM:  # 1.01 for a row's statistics; 1.12 without the pipeline, 1.54 with 8192 columns
         cols = min(whole, 2048 if chip.backend != "cpu" else 16384)
         return Tiles(1, cols, _MAX_GPU_GRID, warps=max(1, cols // 512), stages=3)

@@ -12,6 +12,7 @@ from .head.weight import head_owner
 from .integrations import trl
 from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
 from .modules.attention import find_attention
+from .modules.causal_conv import find_convolution
 from .modules.decoder_layer import find_layer
 from .modules.mlps import find_mlp
 from .modules.norms import find_norm
@@ -61,6 +62,7 @@ RULES = (
     Rule("norm", lambda module, switches: find_norm(module)),
     Rule("glu", lambda module, switches: find_mlp(module, fuse=switches.fuse_layers)),
     Rule("rope", lambda module, switches: find_attention(module, fuse=switches.fuse_layers)),
+    Rule("causal_conv", lambda module, switches: find_convolution(module)),
     Rule("fuse_layers", lambda module, switches: find_layer(module)),
 )
 _LOSS = Rule("loss", find_loss)
@@ -123,6 +125,7 @@ def patch(
     layer_norm: bool = True,
     glu: bool = True,
     relu_squared: bool = True,
+    causal_conv: bool = True,
     cross_entropy: bool = False,
     fused_linear_cross_entropy: bool | None = None,
     fuse_layers: bool = True,
@@ -134,6 +137,7 @@ def patch(
 
     `glu` covers SwiGLU and GeGLU. With `fused_linear_cross_entropy`, the default unless `cross_entropy` is set,
     training with labels never computes all the logits and returns None for them. `cross_entropy` keeps the logits.
+    `causal_conv` covers the short convolution of Mamba, linear attention and LFM2.
     `fuse_layers` joins the kernels of a transformer layer with each other, its linear layers and its residuals.
     With `log_probs`, TRL's trainers take their log-probabilities from `linear_log_probs`.
     The layers leave out a batch's padding wherever no caller can see its outputs. `skip_padding=True` leaves it out
@@ -148,6 +152,7 @@ def patch(
         layer_norm=layer_norm,
         glu=glu,
         relu_squared=relu_squared,
+        causal_conv=causal_conv,
         cross_entropy=cross_entropy,
         fused_linear_cross_entropy=fused_linear_cross_entropy,
         fuse_layers=fuse_layers,

@@ -18,7 +18,10 @@ from .switches import Switches, check_switches
 logger = logging.getLogger(__name__)
 _OF_PATCH = ("rope", "rms_norm", "layer_norm", "glu", "relu_squared", "cross_entropy", "fused_linear_cross_entropy")
 #: Switches that Liger lacks. Every family takes them, by keyword.
-_OUR_OWN = {name: Switches._field_defaults[name] for name in ("fuse_layers", "log_probs", "skip_padding", "replay")}
+_OUR_OWN = {
+    name: Switches._field_defaults[name]
+    for name in ("fuse_layers", "log_probs", "skip_padding", "replay", "causal_conv")
+}
 _SWITCHES = frozenset((*_OF_PATCH, *_OUR_OWN, "swiglu", "geglu")) - {"glu"}
 #: By model type, the arguments of `patch` for the models that are still to be built.
 _for_new_models: dict[str, dict[str, Any]] = {}

@@ -22,6 +22,7 @@ class Switches(NamedTuple):
     replay: bool = False
     #: Such a model's program may read the logits in training, and `use_kernels = False` undoes the patch.
     by_use_kernels: bool = False
+    causal_conv: bool = True
 
 
 def check_switches(switches: Mapping[str, object]) -> None:

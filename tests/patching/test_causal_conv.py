@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import liger_kernels
 from liger_kernels._recognize.convolutions import examine_convolution, examine_update
@@ -59,7 +60,8 @@ def convert(request):
     hooks = []
 
     def by_route(plain):
-        ours = copy.deepcopy(plain)
+        ours = type(plain)(plain.config).to(plain.device).train(plain.training)  # kernels 0.16 ignores a copy's hooks
+        ours.load_state_dict(plain.state_dict())
         liger_kernels.patch(ours) if request.param == "patch" else with_layers(ours)
         hooks.extend(hook for module in ours.modules() for hook in vars(module).get("_kernel_funcs", {}).values())
         return ours
@@ -195,7 +197,8 @@ def test_the_switch_the_report_and_a_pickle(device, launches):
     assert_same_step(ours, plain, inputs)
     assert not convolutions(launches) and outcome(ours, "causal_conv") == "causal_conv is off"
     assert "causal_conv" in liger_kernels.patch(ours).swapped["model.layers.0.conv"]
-    loaded = pickle.loads(pickle.dumps(ours))
+    can_pickle_hooks = Version(kernels.__version__) >= Version("0.17")
+    loaded = pickle.loads(pickle.dumps(ours)) if can_pickle_hooks else copy.deepcopy(ours)
     assert_same_step(loaded, plain, inputs)
     assert len(convolutions(launches)) == 2 and outcome(loaded, "causal_conv") == "ran"
     liger_kernels.unpatch(loaded)
@@ -280,6 +283,19 @@ def test_a_function_is_not_trusted_for_its_name(old, new, reason, device, launch
     assert reason is None or reason in report.left[""]
     if reason is None:  # it would compute SiLU under any other name too
         assert examine_convolution(namespace["causal_conv1d_fn"]).formula.activations == (None, "silu", "swish")
+
+
+@pytest.mark.skipif(not REFUSES_PACKING, reason="this transformers has no dilation")
+def test_a_dilated_convolution_in_another_method(device, launches):
+    from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextPLELayer
+
+    layer, x = object.__new__(Qwen4MoeTextPLELayer), torch.randn(1, 12, 4, device=device)
+    torch.nn.Module.__init__(layer)  # the rest of it is a large table
+    layer.conv1d = torch.nn.Conv1d(4, 4, 4, groups=4, dilation=3, device=device)
+    want = layer._short_conv(x, None)
+    liger_kernels.patch(layer)
+    torch.testing.assert_close(layer._short_conv(x, None), want)
+    assert launches == ["window_kernel"]
 
 
 @pytest.mark.slow

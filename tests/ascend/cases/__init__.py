@@ -1,6 +1,6 @@
 """The sweep: a case for each op's spec, and further ones for the forms and sizes that compile to other code."""
 
-from . import attention, divergences, heads, norms, policies, streams
+from . import attention, causal_conv, divergences, heads, norms, policies, streams
 from .from_specs import FROM_SPECS
 from .step import TRAINING_STEP
 
@@ -13,4 +13,5 @@ CASES = [
     *divergences.CASES,
     *policies.CASES,
     *streams.CASES,
+    *causal_conv.CASES,
 ]

@@ -58,7 +58,7 @@ def results(function, arguments):
     return y, *torch.autograd.grad(y, [each for each in arguments if each.requires_grad], y.detach().cos())
 
 
-@pytest.mark.parametrize(("tokens", "k", "n_experts"), [(1, 1, 1), (0, 2, 3), (333, 3, 37), (70, 8, 300)])
+@pytest.mark.parametrize(("tokens", "k", "n_experts"), [(1, 1, 1), (0, 2, 3), (333, 3, 37), (70, 8, 300), (9, 2, 600)])
 def test_the_sort_is_stable_and_leaves_out_what_is_no_expert(device, tiling, launches, tokens, k, n_experts):
     choices = torch.randint(-2, n_experts + 3, (tokens, k))
     choices[5:6], choices[6:7] = 2**32, -(2**40)
@@ -68,7 +68,7 @@ def test_the_sort_is_stable_and_leaves_out_what_is_no_expert(device, tiling, lau
     rows = {choice: row for row, choice in enumerate(order)}
     assert places.flatten().tolist() == [rows.get(i, len(ids)) for i in range(len(ids))]
     assert ends.tolist() == [sum(0 <= each <= expert for each in ids) for expert in range(n_experts)]
-    assert launches == ["count_choices_kernel", "place_choices_kernel"]
+    assert launches == (["count_choices_kernel", "place_choices_kernel"] if n_experts <= 512 else [])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])

@@ -15,7 +15,18 @@ from liger_kernels.ops.expert_gate.reference import Gate
 from liger_kernels.patching.modules import experts
 
 from ..oracle import randn
-from .models import assert_same_step, batch, build, checkpointed, hook_on, outcome, pair, with_lora
+from .models import (
+    assert_same_gradients,
+    assert_same_step,
+    batch,
+    build,
+    checkpointed,
+    hook_on,
+    outcome,
+    pair,
+    step,
+    with_lora,
+)
 
 #: Limits so low that the tiny models reach them.
 CLAMPED = {"gpt_oss": {}, "deepseek_v4": {"swiglu_limit": 0.5}}
@@ -147,6 +158,33 @@ def test_lora_on_the_experts_keeps_no_merged_weight(device, name, patch_last):
     with ours.disable_adapter(), plain.disable_adapter():
         inputs = batch(device=device)
         torch.testing.assert_close(ours(**inputs).loss, plain(**inputs).loss)
+
+
+@pytest.mark.parametrize("change", [None, "hook", "merged", "two adapters", "evaluation"])
+def test_patched_wrappers_never_form_the_sum_of_weight_and_adapter(device, monkeypatch, change):
+    settings = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    plain, ours = (with_lora(model, **settings) for model in grouped_pair("qwen3_moe", device))
+    liger_kernels.patch(ours)
+    for model in (plain, ours):
+        if change == "hook":
+            experts_in(model)[0].register_forward_hook(lambda module, inputs, output: output * module.down_proj.std())
+        elif change == "merged":
+            model.merge_adapter()
+            model.get_input_embeddings().requires_grad_()
+        elif change == "two adapters":
+            torch.manual_seed(2)
+            model.add_adapter("second", copy.deepcopy(model.peft_config["default"]))
+            model.base_model.set_adapter(["default", "second"])
+        model.train(change != "evaluation")
+    assert_same_step(ours, plain, batch(device=device))
+    wrappers = {part.class_name for part in liger_kernels.last_step(ours).ran} & {"ParamWrapper"}
+    assert bool(wrappers) == (change is None)
+    if change is None:
+        monkeypatch.setattr(torch.nn.utils.parametrize, "register_parametrization", None)
+        inputs = batch(device=device) | {"output_router_logits": False}
+        got = step(checkpointed(ours), inputs)[1]
+        monkeypatch.undo()
+        assert_same_gradients(got, step(plain, inputs)[1])
 
 
 def test_another_parametrization_of_a_weight_takes_effect(device):

@@ -35,7 +35,7 @@ def multiplied(new, rows, size):
 
 
 CASES = [
-    Case("experts_routing", sorted_tokens, [(128, 8, 2048), (1, 1, 1), (32, 4, 2880), (384, 10, 577), (1024, 2, 7168)]),
+    Case("experts_routing", sorted_tokens, [(128, 8, 2048), (1, 1, 1), (32, 4, 2880), (384, 10, 577), (512, 2, 7168)]),
     Case("experts_matmul", multiplied, [(128, 2048, 1536), (1, 1, 1), (5, 577, 16), (32, 16, 2880)]),
     Case("experts_swiglu", partial(gated, Gate("silu"), False), [(768,), (577,), (1,), (14336,)]),
     Case("experts_geglu", partial(gated, Gate("gelu_tanh"), False), [(704,)]),

@@ -37,8 +37,8 @@ class _Combine(torch.autograd.Function):
 
 
 def sort(choices: Tensor, n_experts: int, *, like: Tensor) -> Placement:
-    """It takes the route of the tokens that it is `like`."""
-    if rt.route(like) == rt.REFERENCE:
+    """It takes the route of the tokens that it is `like`. Neither route waits for the device."""
+    if rt.route(like) == rt.REFERENCE or n_experts > passes.MOST_EXPERTS:
         return reference.sort(choices, n_experts)
     return passes.sort(choices if choices.dtype == torch.int32 else choices.long(), n_experts)
 

@@ -13,6 +13,8 @@ from ..._runtime import Layout, layout
 from .kernels import count_choices_kernel, move_tokens_kernel, place_choices_kernel
 from .reference import Placement, check
 
+#: For `sort`, which compares each choice with each expert. On Ascend a tile must hold that for eight choices.
+MOST_EXPERTS = 512
 _MOST_COMPARED = 64  # choices, each with every other
 
 

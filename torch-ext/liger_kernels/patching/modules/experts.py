@@ -13,15 +13,15 @@ from torch import Tensor
 from ..._recognize.checkpoints import same_in_both_forwards
 from ..._recognize.data_flow import attributes
 from ..._recognize.dense_experts import examine_experts
-from ..._recognize.expert_weights import grouped_linear_of
+from ..._recognize.expert_weights import Factors, grouped_linear_of
 from ..._recognize.gates import MOE, gate_of
-from ..._recognize.probe import Function, ModuleClass
+from ..._recognize.probe import Function, ModuleClass, module_of_code
 from ..._runtime import why_reference
 from ...fused.routed_experts import Experts, Routing, routed_experts
 from ...ops.expert_gate.reference import Gate
 from ...ops.glu.op import glu
 from ..record import LORA, enter, ran, ran_without_op, skipped
-from ..subclass import OTHER_CALL, Found, Left, Swap
+from ..subclass import OTHER_CALL, Found, Left, Swap, plain_class, swap_of
 
 #: A module of transformers that holds all of a layer's experts.
 ExpertsModule: TypeAlias = Any
@@ -59,18 +59,23 @@ def _has_all_experts(module: ExpertsModule) -> bool:
 
 
 @same_in_both_forwards
-def _gate_now(module: ExpertsModule, base: ExpertsModule, our_gate: Function) -> Gate | str:
+def _gate_now(module: ExpertsModule) -> Gate | str:
     """What lies between the matmuls, or why that has to be called."""
-    is_replaced = "_apply_gate" in vars(module) or type(module)._apply_gate is not our_gate
-    return "its gate has been replaced" if is_replaced else gate_of(module, base._apply_gate)
+    if "_apply_gate" in vars(module) or module_of_code(type(module)._apply_gate) != __name__:
+        return "its gate has been replaced"
+    base: ExpertsModule = plain_class(module)
+    return gate_of(module, base._apply_gate)
 
 
-def _experts_of(module: ExpertsModule, gate: Gate | str) -> Experts:
-    has_gate, has_bias = getattr(module, "has_gate", True), module.has_bias
-    up = "gate_up_proj" if has_gate else "up_proj"
+def weight_names(module: ExpertsModule) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def _experts_of(module: ExpertsModule, gate: Gate | str, adapters: Mapping[str, Factors]) -> Experts:
+    (up, down), has_gate, has_bias = weight_names(module), getattr(module, "has_gate", True), module.has_bias
     return Experts(
-        up=grouped_linear_of(module, up, inputs_first=module.is_transposed),
-        down=grouped_linear_of(module, "down_proj", inputs_first=module.is_transposed),
+        up=grouped_linear_of(module, up, adapters.get(up), inputs_first=module.is_transposed),
+        down=grouped_linear_of(module, down, adapters.get(down), inputs_first=module.is_transposed),
         gate=gate if isinstance(gate, Gate) else module._apply_gate if has_gate else module.act_fn,
         up_bias=getattr(module, f"{up}_bias") if has_bias else None,
         down_bias=module.down_proj_bias if has_bias else None,
@@ -78,10 +83,11 @@ def _experts_of(module: ExpertsModule, gate: Gate | str) -> Experts:
     )
 
 
-def _call_obstacle(module: ExpertsModule, plain: Function, x: Tensor, choices: Tensor, shares: Tensor) -> str | None:
+def _call_obstacle(module: ExpertsModule, x: Tensor, choices: Tensor, shares: Tensor) -> str | None:
     if x.dim() != 2 or shares.shape != choices.shape or choices.shape[:-1] != x.shape[:1] or not choices.numel():
         return OTHER_CALL
-    return None if _is_grouped(module, plain) else "its experts are more than transformers' grouped matmuls"
+    is_grouped = _is_grouped(module, plain_class(module).forward)
+    return None if is_grouped else "its experts are more than transformers' grouped matmuls"
 
 
 def _experts_obstacle(module: ExpertsModule, experts: Experts, x: Tensor, chosen: Routing) -> str | None:
@@ -96,9 +102,17 @@ def _experts_obstacle(module: ExpertsModule, experts: Experts, x: Tensor, chosen
     return None
 
 
-def _fused(module: ExpertsModule, gate: Gate | str, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor | str:
-    """The output, or why transformers has to compute it."""
-    experts, chosen = _experts_of(module, gate), Routing(choices, shares, all_local=_has_all_experts(module))
+def fuses_now(module: ExpertsModule) -> bool:
+    swap = swap_of(module)
+    return isinstance(swap, ExpertsSwap) and swap.fuse and module.training
+
+
+def fused_output(module: ExpertsModule, inputs: tuple[Tensor, ...], adapters: Mapping[str, Factors]) -> Tensor | str:
+    """Of patched experts, with these adapters on the weights that they name; or why transformers has to compute it."""
+    if obstacle := _call_obstacle(module, *inputs) if len(inputs) == 3 else OTHER_CALL:
+        return obstacle
+    (x, choices, shares), gate = inputs, _gate_now(module)
+    experts, chosen = _experts_of(module, gate, adapters), Routing(choices, shares, _has_all_experts(module))
     if obstacle := _experts_obstacle(module, experts, x, chosen):
         return obstacle
     ran_without_op(module, "routing")
@@ -141,9 +155,7 @@ class ExpertsSwap(Swap[None]):
             enter(self, "glu", "its experts_implementation does not call our activation")
             if not (fuse and self.training) or torch.compiler.is_compiling():
                 return base.forward(self, *inputs, **named)
-            is_usual_call = not named and len(inputs) == 3 and base.forward is plain
-            obstacle = _call_obstacle(self, plain, *inputs) if is_usual_call else OTHER_CALL
-            output = obstacle or _fused(self, _gate_now(self, base, _apply_gate), *inputs)
+            output = fused_output(self, inputs, {}) if not named and base.forward is plain else OTHER_CALL
             if not isinstance(output, str):
                 return output
             skipped(self, "routing", output)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import _runtime as rt
 from ..._runtime import Layout, layout
-from ..._runtime.matmul import MatmulTiles, dot_precision, has_grouped_mm, plan_matmul
+from ..._runtime.matmul import dot_precision, has_grouped_mm, plan_matmul
 from .kernels import grouped_gemm_kernel, grouped_gemm_weight_kernel
 from .reference import check
 
@@ -25,10 +25,6 @@ def _suits_torch(rows: Layout, n_groups: int, outputs: int) -> bool:
 def _aligned(matrix: Tensor) -> Tensor:
     """torch's kernel needs that, and a view into a flat buffer of parameters may start anywhere."""
     return matrix.clone() if matrix.data_ptr() % 16 else matrix
-
-
-def _constants(tiles: MatmulTiles, precision: str) -> dict[str, object]:
-    return {"PRECISION": precision, "M": tiles.rows, "N": tiles.cols, "K": tiles.inner, "STAGES": tiles.launch.stages}
 
 
 @rt.planned
@@ -52,7 +48,11 @@ def _plan_product(rows: Layout, weight: Layout, n_groups: int, add: bool, precis
         OUTPUTS=outputs,
         OUTPUTS_FIRST=weight.strides[2] != 1 and outputs > 1,
         ADD=add,
-        **_constants(tiles, precision),
+        PRECISION=precision,
+        M=tiles.rows,
+        N=tiles.cols,
+        K=tiles.inner,
+        STAGES=tiles.launch.stages,
     )
 
 
@@ -87,7 +87,11 @@ def _plan_weight_grad(rows: Layout, outputs: int, n_groups: int, precision: str)
         GROUPS=n_groups,
         INPUTS=rows.width,
         OUTPUTS=outputs,
-        **_constants(tiles, precision),
+        PRECISION=precision,
+        M=tiles.rows,
+        N=tiles.cols,
+        K=tiles.inner,
+        STAGES=tiles.launch.stages,
     )
 
 

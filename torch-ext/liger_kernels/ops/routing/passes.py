@@ -19,8 +19,8 @@ _MOST_COMPARED = 64  # choices, each with every other
 
 
 class _SortPlan(NamedTuple):
-    count: rt.Launch
-    place: rt.Launch
+    count_choices: rt.Launch
+    place_choices: rt.Launch
     counts_shape: tuple[int, int]
 
 
@@ -34,8 +34,10 @@ def _plan_sort(choices: Layout, n_experts: int) -> _SortPlan:
     programs = max(1, rt.ceil_div(n_choices, n_each))
     sizes = {"n_choices": n_choices, "n_each": n_each, "BLOCK": block, "COLS": cols}
     return _SortPlan(
-        count=rt.Launch(count_choices_kernel, choices.device, tiles, programs, **sizes),
-        place=rt.Launch(place_choices_kernel, choices.device, tiles, programs, EXPERTS=n_experts, **sizes),
+        count_choices=rt.Launch(count_choices_kernel, choices.device, tiles, programs, copy=(), **sizes),
+        place_choices=rt.Launch(
+            place_choices_kernel, choices.device, tiles, programs, copy=(), EXPERTS=n_experts, **sizes
+        ),
         counts_shape=(programs, cols),
     )
 
@@ -52,8 +54,8 @@ def sort(choices: Tensor, n_experts: int) -> Placement:
     choices = choices.contiguous()
     plan, placement = _plan_sort(layout(choices), n_experts), _empty_placement(choices, n_experts)
     equal, lower = (choices.new_empty(plan.counts_shape, dtype=torch.float32) for _ in range(2))
-    plan.count(choices, equal, lower)
-    plan.place(choices, equal, lower, placement.places, placement.ends)
+    plan.count_choices(choices, equal, lower)
+    plan.place_choices(choices, equal, lower, placement.places, placement.ends)
     return placement
 
 

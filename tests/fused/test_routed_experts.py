@@ -254,12 +254,17 @@ def test_under_a_checkpoint(device, reentrant):
 
 
 @pytest.mark.slow
-def test_it_compiles_whole(device, launches):
-    arguments = inputs(device, BF16)
-    compiled = torch.compile(moe, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
-    got = results(compiled, arguments)
-    assert launches.count("expert_gate_kernel") == 2
-    torch.testing.assert_close(got, results(moe, arguments))
+def test_it_compiles_whole_for_any_number_of_tokens(device, launches):
+    torch.compiler.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(moe, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, stance in ((TOKENS, "default"), (TOKENS + 2, "fail_on_recompile")):
+        arguments = inputs(device, BF16, tokens)
+        launches.clear()
+        with torch.compiler.set_stance(stance):
+            got = results(compiled, arguments)
+        assert launches.count("expert_gate_kernel") == 2
+        torch.testing.assert_close(got, results(moe, arguments))
 
 
 BAD = {

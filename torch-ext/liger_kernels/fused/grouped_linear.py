@@ -13,7 +13,7 @@ from ..ops.grouped_matmul.passes import grad_like, product
 
 class Groups(NamedTuple):
     ends: Tensor  #: where each expert's rows end
-    all_rows: bool  #: whether no row is known to lie after the last expert's
+    all_rows: bool  #: whether it is known that no row lies after the last expert's
 
 
 class GroupedGrads(NamedTuple):

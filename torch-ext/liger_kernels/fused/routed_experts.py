@@ -164,35 +164,39 @@ def _with_each_row(output: Tensor, rows: Tensor, name: str) -> Tensor:
     return output.to(rows.dtype)
 
 
+def _unweighted(both: Tensor, bias: Tensor | None, rows: Rows, gate: Gate) -> Tensor:
+    """The gate without the shares, for what goes on to the caller's own code."""
+    return expert_gate(both, bias, rows._replace(shares=torch.ones_like(rows.shares)), gate, all_rows=True)
+
+
 def _routed(x: Tensor, experts: Experts, chosen: Routing) -> Tensor:
     """All but the second bias. For a compiler and for the references, the same ops run one after another."""
     all_local, gate, bias = chosen.all_local, experts.gate, experts.up_bias
     places, ends = routing.sort(chosen.choices, len(experts.up.weight), like=x)
-    groups, shares = Groups(ends, all_local), routing.by_row(chosen.shares, places)
     row_experts = None if bias is None and experts.norm is None else routing.by_row(chosen.choices.long(), places)
-    in_nodes = not torch.compiler.is_compiling() and rt.route(x, shares, *experts.tensors()) != rt.REFERENCE
+    groups, rows = Groups(ends, all_local), Rows(ends, routing.by_row(chosen.shares, places), row_experts)
+    in_nodes = not torch.compiler.is_compiling() and rt.route(x, rows.shares, *experts.tensors()) != rt.REFERENCE
 
     if in_nodes:
         both = IntoExperts(all_local, x.requires_grad)(_IntoInputs(x, experts.up, places, ends))
     else:
         both = experts.up.forward(routing.spread(x, places, all_placed=all_local), groups)
 
-    def unweighted(both: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
-        return expert_gate(both, bias, Rows(ends, torch.ones_like(shares), row_experts), gate, all_rows=all_local)
-
     if not isinstance(gate, Gate):
-        both = _with_each_row(gate(both if bias is None else unweighted(both, bias, IDENTITY)), both, "gate")
+        both = both if bias is None else _unweighted(both, bias, rows, IDENTITY)
+        both = _with_each_row(gate(both), both, "gate")
         gate, bias = IDENTITY, None
+
     if experts.norm is not None and row_experts is not None:
-        rows = experts.down.forward(unweighted(both, bias, gate), groups)
-        rows = _with_each_row(experts.norm(rows, row_experts[:-1]), rows, "norm")
-        rows = expert_gate(rows, None, Rows(ends, shares), IDENTITY, all_rows=all_local)
+        outputs = experts.down.forward(_unweighted(both, bias, rows, gate), groups)
+        outputs = _with_each_row(experts.norm(outputs, row_experts[:-1]), outputs, "norm")
+        outputs = expert_gate(outputs, None, rows, IDENTITY, all_rows=all_local)
     elif in_nodes:
-        return OutOfExperts(gate, all_local)(_OutInputs(both, bias, shares, experts.down, row_experts, places, ends))
+        inputs = _OutInputs(both, bias, rows.shares, experts.down, row_experts, places, ends)
+        return OutOfExperts(gate, all_local)(inputs)
     else:
-        inner = expert_gate(both, bias, Rows(ends, shares, row_experts), gate, all_rows=all_local)
-        rows = experts.down.forward(inner, groups)
-    return routing.combine(rows, places, all_placed=all_local)
+        outputs = experts.down.forward(expert_gate(both, bias, rows, gate, all_rows=all_local), groups)
+    return routing.combine(outputs, places, all_placed=all_local)
 
 
 def routed_experts(x: Tensor, experts: Experts, chosen: Routing) -> Tensor:

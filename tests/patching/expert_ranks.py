@@ -47,19 +47,28 @@ def check(name, folder, config):
     assert not launches
 
 
+def layouts(size):
+    """Whole experts on each rank, with each exchange of tokens; then each expert in parts."""
+    names = "qwen3_moe", "gpt_oss"
+    if not hasattr(DistributedConfig, "ep_implementation"):  # transformers 5.17
+        return [(name, DistributedConfig(tp_size=size, enable_expert_parallel=True)) for name in names]
+    whole = [
+        (name, DistributedConfig(tp_size=size, ep_size=size, tp_plan={}, ep_implementation=way))
+        for name, way in itertools.product(names, ("auto", "all_reduce"))
+    ]
+    styles = {".gate_up_proj": "packed_colwise", ".down_proj": "rowwise", "": "moe_tp_experts"}
+    plan = {f"model.layers.*.mlp.experts{part}": style for part, style in styles.items()}
+    return [*whole, ("qwen3_moe", DistributedConfig(tp_size=size, tp_plan=plan))]
+
+
 if __name__ == "__main__":
     store, rank, world, folder = sys.argv[1:]
     os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_RANK=rank)
     torch.set_num_threads(1)
     fast_interpreter.install()
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=int(world))
-    size = int(world)
-    for name, way in itertools.product(("qwen3_moe", "gpt_oss"), ("auto", "all_reduce")):
-        config = DistributedConfig(tp_size=size, ep_size=size, tp_plan={}, ep_implementation=way)
-        check(name, Path(folder) / f"{name} {way}", config)
-    styles = {".gate_up_proj": "packed_colwise", ".down_proj": "rowwise", "": "moe_tp_experts"}
-    in_parts = {f"model.layers.*.mlp.experts{name}": style for name, style in styles.items()}
-    check("qwen3_moe", Path(folder) / "each expert in parts", DistributedConfig(tp_size=size, tp_plan=in_parts))
+    for number, (name, config) in enumerate(layouts(int(world))):
+        check(name, Path(folder) / str(number), config)
     print("passed", flush=True)
     dist.barrier()
     dist.destroy_process_group()

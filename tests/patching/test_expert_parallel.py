@@ -1,6 +1,5 @@
 """Experts that transformers has shared out over two ranks. The checks are in expert_ranks.py."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -13,8 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_two_ranks_over_gloo(tmp_path):
-    if not all(importlib.util.find_spec(f"transformers.distributed{end}") for end in ("", ".expert_parallel")):
-        pytest.skip("this transformers has another expert parallelism")
+    pytest.importorskip("transformers", minversion="5.17")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "torch-ext"), *filter(None, sys.path)])}
     environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     if sys.platform == "linux":

@@ -62,11 +62,12 @@ def test_a_clamped_gate_has_our_kernel_outside_training(device, launches):
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])
-def test_a_pickle_is_still_fused(device, name):
+def test_a_pickle_is_still_fused(device, launches, name):
     plain, ours = pair(name, device, experts="grouped_mm" if name == "gpt_oss" else "eager")
-    ours = pickle.loads(pickle.dumps(ours))
+    layer, block = ours.model.layers[0], "mlp" if name == "gpt_oss" else "feed_forward"
+    setattr(layer, block, pickle.loads(pickle.dumps(getattr(layer, block))))
     assert_same_step(ours, plain, batch(device=device))
-    assert outcome(ours, "routing") == "ran"
+    assert launches.count("expert_gate_kernel") == 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -119,5 +119,5 @@ def grad_like(weight: Tensor, rows: Tensor, dy: Tensor, ends: Tensor, all_rows: 
 
 
 def sums(rows: Tensor, ends: Tensor, all_rows: bool) -> Tensor:
-    """Of each group's rows."""
-    return weight_grad(rows.new_ones((rows.shape[0], 1)), rows, ends, all_rows)[:, 0]
+    """Of each group's rows, as a product with ones. Those are as wide as the narrowest tile of any backend."""
+    return weight_grad(rows.new_ones((rows.shape[0], 16)), rows, ends, all_rows)[:, 0].contiguous()

@@ -12,6 +12,7 @@ OFFERED = {
         "ops.fused_linear_jsd": "LigerFusedLinearJSDFunction",
         "ops.fused_linear_kl_div": "LigerFusedLinearKLDivFunction",
         "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropyFunction",
+        "ops.fused_moe": "LigerFusedMoEFunction",
         "ops.fused_neighborhood_attention": "LigerFusedNeighborhoodAttentionFunction",
         "ops.geglu": "LigerGELUMulFunction",
         "ops.group_norm": "LigerGroupNormFunction",
@@ -60,7 +61,8 @@ OFFERED = {
         "transformers.rope": "liger_rotary_pos_emb*",
         "transformers.softmax": "LigerSoftmax",
         "transformers.sparsemax": "LigerSparsemax",
-        "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction",
+        "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction"
+        " LigerFusedMoEFunction",
         "transformers.tiled_mlp": "LigerTiledGEGLUMLP LigerTiledSwiGLUMLP",
         "transformers.tvd": "LigerTVDLoss",
     },

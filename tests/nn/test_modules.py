@@ -174,8 +174,8 @@ def test_experts(dtype, device):
     x, shares = randn(9, WIDTH, dtype=dtype, device=device), randn(9, 2, dtype=dtype, device=device)
     ours = nn.LigerExperts(config)
     check_module(ours, stock("mixtral.MixtralExperts")(config), x, chosen, shares)
-    with pytest.raises(ValueError, match="top_k_index"):
-        ours(x, chosen + 3, shares)
+    with pytest.raises(ValueError, match="top_k_index"):  # a GPU would assert it, and be lost to the other tests
+        nn.LigerExperts(config).to(dtype)(x.cpu(), chosen.cpu() + 3, shares.cpu())
 
 
 @pytest.mark.parametrize(

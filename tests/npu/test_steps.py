@@ -116,7 +116,7 @@ def test_lora_with_padding_and_checkpointing(reentrant, dtype, autocast):
 def test_routed_experts(dtype):
     plain = build("qwen3_moe", experts="grouped_mm", output_router_logits=False).to(dtype)
     ours = patched(plain)
-    assert "embedding_kernel" in assert_as_good_as_plain(ours, plain, batch_of(*PADDED))
+    assert "expert_gate_kernel" in assert_as_good_as_plain(ours, plain, batch_of(*PADDED))
     assert outcome(ours, "routing") == "ran"
 
 
@@ -148,8 +148,9 @@ def test_on_top_of_torch_npu(backend, name, expected, make, autocast, more):
     backend(name)
     ours = patched(plain := make())
     launched = assert_as_good_as_plain(ours, plain, batch_of(*PADDED, "..xXXX"), autocast=autocast)
-    assert {each for each in launched if each.startswith("npu_")} == expected | more
-    assert launched & LAYERS == (set() if name else {"norm_backward_kernel", "glu_kernel"})
+    in_experts_gate = {"npu_swiglu", "npu_swiglu_backward", "glu_kernel"} if ROUTING <= more else set()
+    assert {each for each in launched if each.startswith("npu_")} == (expected | more) - in_experts_gate
+    assert launched & LAYERS == (set() if name else {"norm_backward_kernel", "glu_kernel"} - in_experts_gate)
     assert "token_kernel" in launched and not liger_kernels.last_step(ours).not_run
 
 

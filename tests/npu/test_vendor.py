@@ -10,7 +10,8 @@ import liger_kernels as lk
 from liger_kernels import _runtime as rt
 from liger_kernels._check.inputs import SMALL
 from liger_kernels._check.specs import SPECS
-from liger_kernels.fused.experts import Routing, routed
+from liger_kernels.ops.grouped_matmul.op import grouped_matmul
+from liger_kernels.ops.routing import op as routing
 from liger_kernels.vendor import attention, choices, experts
 
 from ..oracle import as_tuple, assert_accurate, recording
@@ -138,7 +139,9 @@ def test_grouped_matmuls_with_an_expert_that_nobody_chose(is_transposed):
         return torch.cat([part @ matrix for part, matrix in zip(rows.split([2, 0, 5]), matrices, strict=True)])
 
     inputs = randn(7, 4), randn(3, *((4, 6) if is_transposed else (6, 4)))
-    got = results(lambda rows, weight: experts.grouped_linear(rows, weight, ends, is_transposed=is_transposed), *inputs)
+    with fused_ops.calls() as calls:
+        got = results(lambda rows, w: grouped_matmul(rows, w if is_transposed else w.mT, ends, all_rows=True), *inputs)
+    assert set(calls) == {"npu_grouped_matmul"}
     torch.testing.assert_close([each.cpu() for each in got], [each.cpu() for each in results(plain, *inputs)])
 
 
@@ -146,7 +149,8 @@ def test_grouped_matmuls_with_an_expert_that_nobody_chose(is_transposed):
     ("shape", "takes"), [((1024, 2, 2), True), ((1025, 2, 2), False), ((1, 2, 65535), True), ((1, 65536, 2), False)]
 )
 def test_the_limits_of_the_grouped_matmul(shape, takes):
-    assert experts.takes_weights(torch.empty(shape, device=NPU)) == takes
+    rows, ends = torch.zeros(1, shape[1], device=NPU), torch.ones(shape[0], dtype=torch.int32, device=NPU)
+    assert (experts.product(rows, torch.zeros(shape, device=NPU), ends, all_rows=True) is not NotImplemented) == takes
 
 
 @pytest.mark.parametrize(
@@ -155,13 +159,11 @@ def test_the_limits_of_the_grouped_matmul(shape, takes):
 def test_tokens_are_permuted_in_bf16_if_every_expert_is_here(dtype, all_local, takes):
     chosen = torch.tensor([[3, 0], [0, 1], [3, 1]]).to(NPU)
 
-    def through_experts(x, shares):
-        def scaled_by_expert(rows, ends):
-            return rows * (1 + (torch.arange(len(rows), device=NPU)[:, None] >= ends).sum(1, keepdim=True))
+    def there_and_back(x, factors):
+        places = routing.sort(chosen, 4, like=x).places
+        return routing.combine(routing.spread(x, places, all_placed=all_local) * factors, places, all_placed=all_local)
 
-        return routed(x, Routing(chosen, shares, 4, all_local), up=scaled_by_expert, down=scaled_by_expert)
-
-    assert bool(vendors_calls(through_experts, randn(3, 32, dtype=dtype), randn(3, 2, dtype=dtype))) == takes
+    assert bool(vendors_calls(there_and_back, randn(3, 32, dtype=dtype), randn(6, 1, dtype=dtype))) == takes
 
 
 def test_experts_that_are_shared_out_keep_our_routing():
@@ -171,7 +173,7 @@ def test_experts_that_are_shared_out_keep_our_routing():
     module._is_expert_parallel = True
     with fused_ops.calls() as calls, recording() as launched:
         module(randn(2, 32, dtype=BF16), torch.tensor([[0, 4], [4, 1]]).to(NPU), randn(2, 2, dtype=BF16))
-    assert set(calls) == {"npu_swiglu"} and "embedding_kernel" in launched
+    assert not calls and {"move_tokens_kernel", "grouped_gemm_kernel"} <= set(launched)
 
 
 @pytest.mark.parametrize("options", [rt.AttentionOptions(), rt.AttentionOptions(scale=0.7, window=2)])

@@ -70,12 +70,11 @@ def test_routed_experts(device, launches, name, experts):
     ours = copy.deepcopy(plain)
     report = liger_kernels.patch(ours)
     assert_same_step(ours, plain, batch(name, device))
-    own_gate = name == "gpt_oss"
     layers = "model.language_model.layers" if name == "qwen3_vl_moe" else "model.layers"
-    assert f"{layers}.0.mlp.experts" in (report.left if own_gate else report.swapped)
-    assert ("glu_kernel" in launches) != own_gate
-    assert ("embedding_kernel" in launches) == ("glu, with routing" in report.swapped.values())
-    assert ("embedding_kernel" in launches) == (not own_gate and experts is None)
+    note = report.swapped.get(f"{layers}.0.mlp.experts")
+    assert note == ("glu, with routing" if experts is None else None if name == "gpt_oss" else "glu")
+    assert ("expert_gate_kernel" in launches) == (experts is None)
+    assert "glu_kernel" in launches or note != "glu"
 
 
 def test_relu_squared(device):

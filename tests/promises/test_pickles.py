@@ -49,6 +49,8 @@ def test_a_model_of_format_1(name):
     # First, since transformers records a router's logits only for a class that it has built in this process.
     plain = build(name.removeprefix("hub_"))
     saved = load(name)
+    if name == "qwen3_moe":  # the sort and the matmuls of its two layers of experts are our kernels too
+        saved["launches"] += 2 * 11
     assert_trains_as_before(saved)
     assert list(saved["model"].state_dict()) == list(plain.state_dict())
     liger_kernels.unpatch(saved["model"])

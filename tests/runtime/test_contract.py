@@ -27,7 +27,7 @@ def backend():
     """PyTorch behind `glu`'s forward, for SiLU alone. Gives the activations that it was asked for."""
     asked = []
 
-    def forward(gate, up, activation, packed):
+    def forward(gate, up, activation, packed, limit=None):
         asked.append(activation)
         return reference.reference(gate, up, activation, packed=packed) if activation == "silu" else NotImplemented
 

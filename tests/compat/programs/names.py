@@ -52,7 +52,7 @@ for statement in (
     "from liger_kernel import set_backend",
     "import liger_kernel.megatron",
     "from liger_kernel.transformers.trainer import LigerORPOTrainer",
-    "from liger_kernel.ops.fused_moe import LigerFusedMoEFunction",
+    "from liger_kernel.transformers.moe import LigerExpertParallelFusedMoe",
     "from liger_kernel.transformers import ISCorrection",
 ):
     with pytest.raises(ImportError, match="is not offered"):

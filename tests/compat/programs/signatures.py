@@ -22,7 +22,7 @@ NAMESPACES = (
 )
 NOT_OFFERED = (
     "*MHC* *_mhc_* *AttnRes* *_attn_res *ScoreCentering* *_score_centering *CETVD* *VocabParallel* *TPFunction *_tp"
-    " *FusedMoE*"
+    " *ExpertParallelFusedMo*"
 )
 #: Defaults that docs/moving-from-liger.md gives as deliberate differences.
 OWN_DEFAULTS = {"chunk_mem_const"}

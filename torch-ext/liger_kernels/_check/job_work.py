@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _runtime as rt
-from ..fused.experts import Routing, routed
 from ..ops.glu.op import swiglu
+from ..ops.grouped_matmul.op import grouped_matmul
 from ..ops.norm import passes as norm
 from ..ops.norm.reference import NormOptions
 from ..ops.rope.op import rope
-from ..vendor import attention, experts
+from ..ops.routing import op as routing
+from ..vendor import attention
 from ..vendor.choices import Job
 from .inputs import Inputs
 
@@ -79,12 +80,7 @@ def _grouped_matmul(new: Inputs, *, is_transposed: bool = False) -> Work:
     ends = choices.flatten().bincount(minlength=_EXPERTS).cumsum(0).int().to(new.device)
 
     def product(rows: Tensor, weight: Tensor) -> Tensor:
-        if experts.takes_weights(weight):
-            return experts.grouped_linear(rows, weight, ends, is_transposed=is_transposed)
-        # An NPU has no grouped matmul of torch's, so transformers makes one matmul for each expert.
-        groups = rows.tensor_split(ends[:-1].tolist())
-        matrices = (weight if is_transposed else weight.mT).unbind()
-        return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+        return grouped_matmul(rows, weight if is_transposed else weight.mT, ends, all_rows=True)
 
     sides = new.hidden, new.intermediate // 8
     weight = new(_EXPERTS, *(sides if is_transposed else reversed(sides)), scale=new.hidden**-0.5)
@@ -92,13 +88,14 @@ def _grouped_matmul(new: Inputs, *, is_transposed: bool = False) -> Work:
 
 
 def _token_permutation(new: Inputs) -> Work:
-    choices = _choices(new).to(new.device)
+    x = new(new.batch * new.tokens, new.hidden)
+    places = routing.sort(_choices(new).to(new.device), _EXPERTS, like=x).places
 
-    def there_and_back(x: Tensor, shares: Tensor) -> Tensor:
-        routing = Routing(choices, shares, _EXPERTS, all_local=True)
-        return routed(x, routing, up=lambda rows, ends: rows, down=lambda rows, ends: rows)
+    def there_and_back(x: Tensor) -> tuple[Tensor, Tensor]:
+        rows = routing.spread(x, places, all_placed=True)
+        return rows, routing.combine(rows, places, all_placed=True)
 
-    return _with_backward(there_and_back, new(len(choices), new.hidden), new(*choices.shape))
+    return _with_backward(there_and_back, x)
 
 
 def _varlen_attention(new: Inputs, *, window: int | None = None) -> Work:

@@ -15,6 +15,7 @@ from .grpo import GrpoLossFunction, fused_selective_log_softmax, triton_grpo_los
 from .losses import *
 from .manual_passes import *
 from .mlps import *
+from .moe import *
 from .norm_variants import *
 from .norms import *
 from .relu_squared import *

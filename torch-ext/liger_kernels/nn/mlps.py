@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from .._recognize.linears import fusable_mlp
 from .._runtime import check_choice, check_floats, check_number, check_shape, require
-from ..fused.experts import Routing, routed
 from ..fused.gated_mlp import MLP, gated_mlp
 from ..fused.projection import dense
 from ..ops.glu.op import geglu, swiglu
+from .moe import LigerFusedMoEFunction
 
 __all__ = [
     "LigerBlockSparseTop2MLP",
@@ -182,7 +182,7 @@ class LigerBlockSparseTop2MLP(nn.Module):
 
 
 class LigerExperts(nn.Module):
-    """All of a layer's experts, uninitialised as in transformers 5: torch's matmuls for each, one SwiGLU for all."""
+    """All of a layer's experts, uninitialised as in transformers 5."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -200,16 +200,7 @@ class LigerExperts(nn.Module):
         x, k = hidden_states.reshape(-1, self.hidden_dim), top_k_index.shape[-1]
         if top_k_index.numel() != len(x) * k or top_k_weights.shape != top_k_index.shape:
             raise ValueError(f"top_k_index and top_k_weights must both have a row for each of {len(x)} tokens")
-        counts = (top_k_index.reshape(-1, 1) == torch.arange(self.num_experts, device=x.device)).sum(0).tolist()
-        if sum(counts) != top_k_index.numel():
-            raise ValueError(f"top_k_index must hold experts in [0, {self.num_experts})")
-
-        def project(rows: Tensor, weights: Tensor) -> Tensor:
-            return torch.cat([F.linear(*pair) for pair in zip(rows.split(counts), weights.unbind(), strict=True)])
-
-        return routed(
-            x,
-            Routing(top_k_index, top_k_weights, self.num_experts, all_local=True),
-            up=lambda rows, _: swiglu(project(rows, self.gate_up_proj)),
-            down=lambda rows, _: project(rows, self.down_proj),
-        ).view(hidden_states.shape)
+        choices, shares = top_k_index.reshape(-1, k), top_k_weights.reshape(-1, k)
+        return LigerFusedMoEFunction.apply(x, self.gate_up_proj, self.down_proj, choices, shares).view(
+            hidden_states.shape
+        )

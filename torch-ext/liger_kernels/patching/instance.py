@@ -11,8 +11,10 @@ from torch import nn
 from .head.weight import head_owner
 from .integrations import trl
 from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
+from .modules.adapted_experts import find_adapted_experts
 from .modules.attention import find_attention
 from .modules.decoder_layer import find_layer
+from .modules.dense_experts import find_dense_experts
 from .modules.mlps import find_mlp
 from .modules.norms import find_norm
 from .record import forget
@@ -60,6 +62,8 @@ class Rule(NamedTuple):
 RULES = (
     Rule("norm", lambda module, switches: find_norm(module)),
     Rule("glu", lambda module, switches: find_mlp(module, fuse=switches.fuse_layers)),
+    Rule("glu", lambda module, switches: find_dense_experts(module, fuse=switches.fuse_layers)),
+    Rule("glu", lambda module, switches: find_adapted_experts(module, fuse=switches.fuse_layers)),
     Rule("rope", lambda module, switches: find_attention(module, fuse=switches.fuse_layers)),
     Rule("fuse_layers", lambda module, switches: find_layer(module)),
 )

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._recognize.probe import Function, module_of_code
+from .integrations import parallel_experts
 
 #: Where a module may hold a bound forward: kernels uses the first, accelerate the other two.
 _SLOTS = ("forward", "_old_forward", "_original_forward")
@@ -125,13 +126,16 @@ def _autocast_cell(module: nn.Module) -> CellType | None:
 def runs_class_forward(module: nn.Module) -> bool:
     """False where a forward on the instance would hide a subclass's."""
     own = own_forward(module)
-    return own is None or getattr(own, "__func__", None) is type(module).forward or _autocast_cell(module) is not None
+    if own is None or getattr(own, "__func__", None) is type(module).forward:
+        return True
+    return _autocast_cell(module) is not None or parallel_experts.calls_class_forward(module)
 
 
 def move_to_class(module: nn.Module, cls: type[nn.Module]) -> None:
     """Wherever the module holds its old class's forward, it gets the new one's."""
     old, cell = type(module).forward, _autocast_cell(module)
     module.__class__ = cls
+    parallel_experts.follow_class(module, old)
     bound = MethodType(cls.forward, module)
     for slot in _SLOTS:
         if getattr(vars(module).get(slot), "__func__", None) is old:

@@ -1,1 +1,1 @@
-"""An embedding. Its forward, a copy of rows, stays that of torch. Its backward also sums routed experts."""
+"""An embedding. Its forward, a copy of rows, stays that of torch."""

@@ -58,7 +58,7 @@ def results(function, arguments):
     return y, *torch.autograd.grad(y, [each for each in arguments if each.requires_grad], y.detach().cos())
 
 
-@pytest.mark.parametrize(("tokens", "k", "n_experts"), [(1, 1, 1), (0, 2, 3), (333, 3, 37), (70, 8, 300)])
+@pytest.mark.parametrize(("tokens", "k", "n_experts"), [(1, 1, 1), (0, 2, 3), (333, 3, 37), (70, 8, 300), (9, 2, 600)])
 def test_the_sort_is_stable_and_leaves_out_what_is_no_expert(device, tiling, launches, tokens, k, n_experts):
     choices = torch.randint(-2, n_experts + 3, (tokens, k))
     choices[5:6], choices[6:7] = 2**32, -(2**40)
@@ -68,7 +68,7 @@ def test_the_sort_is_stable_and_leaves_out_what_is_no_expert(device, tiling, lau
     rows = {choice: row for row, choice in enumerate(order)}
     assert places.flatten().tolist() == [rows.get(i, len(ids)) for i in range(len(ids))]
     assert ends.tolist() == [sum(0 <= each <= expert for each in ids) for expert in range(n_experts)]
-    assert launches == ["count_choices_kernel", "place_choices_kernel"]
+    assert launches == (["count_choices_kernel", "place_choices_kernel"] if n_experts <= 512 else [])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
@@ -254,12 +254,17 @@ def test_under_a_checkpoint(device, reentrant):
 
 
 @pytest.mark.slow
-def test_it_compiles_whole(device, launches):
-    arguments = inputs(device, BF16)
-    compiled = torch.compile(moe, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
-    got = results(compiled, arguments)
-    assert launches.count("expert_gate_kernel") == 2
-    torch.testing.assert_close(got, results(moe, arguments))
+def test_it_compiles_whole_for_any_number_of_tokens(device, launches):
+    torch.compiler.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(moe, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, stance in ((TOKENS, "default"), (TOKENS + 2, "fail_on_recompile")):
+        arguments = inputs(device, BF16, tokens)
+        launches.clear()
+        with torch.compiler.set_stance(stance):
+            got = results(compiled, arguments)
+        assert launches.count("expert_gate_kernel") == 2
+        torch.testing.assert_close(got, results(moe, arguments))
 
 
 BAD = {

@@ -17,6 +17,7 @@ from .losses import *
 from .manual_passes import *
 from .mhc import *
 from .mlps import *
+from .moe import *
 from .norm_variants import *
 from .norms import *
 from .relu_squared import *

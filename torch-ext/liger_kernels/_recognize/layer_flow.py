@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 
 from .steps import own_attribute, variables
 
-
 #: torch's LayerNorm may have a bias, which the nodes with matmuls and `NormSum` do not take.
 Role = Literal["norm", "torch's LayerNorm", "mlp", "activation", "other"]
 _ANY_NORM: tuple[Role, ...] = "norm", "torch's LayerNorm"

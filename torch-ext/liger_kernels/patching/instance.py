@@ -15,8 +15,8 @@ from .modules.adapted_experts import find_adapted_experts
 from .modules.attention import find_attention
 from .modules.causal_conv import find_convolution
 from .modules.decoder_layer import find_layer
-from .modules.hyper_connections import find_hyper_connection, find_stream_mixing
 from .modules.dense_experts import find_dense_experts
+from .modules.hyper_connections import find_hyper_connection, find_stream_mixing
 from .modules.mlps import find_mlp
 from .modules.norms import find_norm
 from .record import forget

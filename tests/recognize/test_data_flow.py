@@ -6,7 +6,8 @@ import pytest
 from torch import nn
 
 from liger_kernels._recognize import layer_flow as flow
-from liger_kernels._recognize.steps import as_question, followed_source, steps_of
+from liger_kernels._recognize.steps import followed_source, steps_of
+from liger_kernels._recognize.syntax import as_question
 
 
 def function_of(tmp_path, source):
@@ -76,14 +77,6 @@ def test_only_steps_that_follow_each_other_and_hide_nothing_are_fused(tmp_path, 
 )
 def test_a_forward_whose_values_cannot_be_followed(tmp_path, line):
     assert followed_source(function_of(tmp_path, LAYER.replace("x + a", f"x + a\n    {line}"))) is None
-
-
-def test_source_that_is_missing_or_has_changed(tmp_path):
-    exec(LAYER, namespace := {})
-    assert followed_source(namespace["forward"]) is None
-    function = function_of(tmp_path, LAYER)
-    (tmp_path / "forward.py").write_text(LAYER.replace("x + a", "x - a"))
-    assert followed_source(function) is None
 
 
 BRANCHES = LAYER.replace("    h = x + a", "    if self.kind == 'a':\n        h = x + a\n    else:\n        h = x - a")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from .data_flow import names_in, part_call
+from .syntax import names_in, nodes_in, parents_in, part_call
 
 _CHANGES_MODE_OR_ORDER = (ast.With, ast.For, ast.While, ast.Lambda, ast.GeneratorExp)
 
@@ -113,8 +113,8 @@ def _last_line(node: ast.AST) -> int:
 class _Reader:
     def __init__(self, tree: ast.FunctionDef, callees: Callees) -> None:
         self.callees, self.flow = callees, AttentionFlow()
-        self.nodes = [node for statement in tree.body for node in ast.walk(statement)]
-        self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
+        self.nodes = nodes_in(tree.body)
+        self.parents = parents_in(tree)
         self.input = tree.args.args[1].arg
         parameters = [argument.arg for argument in tree.args.args]
         self.hazards = [node for node in self.nodes if _may_change_tensors(node, parameters)]
@@ -141,7 +141,7 @@ class _Reader:
         for statement in sorted(self.assignments, key=lambda each: -each.lineno):
             if _last_line(statement) < use.lineno and use.id in names_in(statement.targets[0]):
                 yield statement
-                if statement not in self.parents or self.parents[statement] in around:
+                if self.parents[statement] in around:
                     return
 
     def holders(self, values: Collection[ast.AST], names: Collection[str] = ()) -> set[str]:
@@ -178,9 +178,7 @@ class _Reader:
         return {
             origin: call.name
             for origin, call in calls.items()
-            if ast.unparse(call.argument) != self.input
-            and not isinstance(call.argument, ast.Starred)
-            and self.may_wait(origin)
+            if ast.unparse(call.argument) != self.input and self.may_wait(origin)
         }
 
     def read_rotations(self, *, with_norms: bool) -> None:
@@ -195,7 +193,7 @@ class _Reader:
 
     def read_linear_layers(self) -> None:
         for node in self.nodes:
-            if (call := part_call(node)) and not isinstance(call.argument, ast.Starred):
+            if call := part_call(node):
                 self.expected.add(call.argument)
                 if part_call(call.argument):
                     self.flow.latent_norms.update(self.norms_before(call.argument, []))
@@ -272,7 +270,7 @@ def is_editable(tree: ast.FunctionDef, namespace: Mapping[str, object]) -> bool:
     parameters = [argument.arg for argument in tree.args.args]
     if len(parameters) < 2 or parameters[0] != "self" or tree.args.posonlyargs or "torch" in parameters:
         return False
-    for node in (node for statement in tree.body for node in ast.walk(statement)):
+    for node in nodes_in(tree.body):
         match node:
             case ast.Name("locals" | "vars" | "eval" | "exec") | ast.Name("self" | "torch", ast.Store() | ast.Del()):
                 return False

@@ -9,13 +9,11 @@ from torch import nn
 
 from .._runtime.private import submodules_of
 from .adapters import is_linear
-from .data_flow import part_call, statements
-from .exact_source import exact_tree
+from .source import exact_tree
+from .syntax import as_question, binds, is_setting, part_call, statements, variables
 
 #: In a linear layer's place: the input itself, for a forward that has other uses for it.
 ITSELF = "<input>"
-_SETTING_NODES = (ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Load)
-_OPERATORS = (ast.cmpop, ast.boolop, ast.unaryop)
 #: They may skip or repeat their parts, or run them in another mode.
 _CONTROL = (ast.For, ast.While, ast.Try, ast.With, ast.Match, ast.BoolOp, ast.Assert)
 _SCOPES = (ast.Lambda, ast.FunctionDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -63,23 +61,12 @@ class _Branch(NamedTuple):
     is_certain: bool = True  #: whether the place is reached exactly once if those hold
 
     def where(self, test: ast.expr, holds: bool) -> "_Branch":
-        if not self.is_certain or not _is_setting(test):
+        if not self.is_certain or not is_setting(test):
             return self._replace(is_certain=False)
         return self._replace(tests=(*self.tests, test if holds else ast.UnaryOp(ast.Not(), test)))
 
     def condition(self) -> Condition | None:
-        text = " and ".join(f"({ast.unparse(test)})" for test in self.tests)
-        return eval(f"lambda self: {text}", {}) if text else None
-
-
-def _is_setting(test: ast.AST) -> bool:
-    """Whether it only compares constants and attributes of `self`."""
-    match test:
-        case ast.Name(name):
-            return name == "self"
-        case ast.Call(ast.Name("hasattr"), [ast.Name("self"), ast.Constant()], []):
-            return True
-    return isinstance(test, _SETTING_NODES + _OPERATORS) and all(map(_is_setting, ast.iter_child_nodes(test)))
+        return as_question(self.tests) if self.tests else None
 
 
 def _places(node: ast.AST, branch: _Branch) -> Iterator[tuple[ast.AST, _Branch]]:
@@ -104,9 +91,8 @@ def _scales_tokens(function: object) -> bool:
     x, mask = (argument.arg for argument in tree.args.args)
     match statements(tree):
         case [ast.If(test, body, []), ast.Return(ast.Name(result))] if result == x:
-            names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
             expected = [f"dtype = {x}.dtype", f"{x} = ({x} * {mask}[:, :, None]).to(dtype)"]
-            return names == {mask} and list(map(ast.unparse, body)) == expected
+            return set(variables(test)) == {mask} and list(map(ast.unparse, body)) == expected
     return False
 
 
@@ -116,12 +102,6 @@ def _masking(statement: ast.stmt, own: str, namespace: Mapping[str, object]) -> 
             if target == x == own != mask and _scales_tokens(namespace.get(name)):
                 return call, Masking(name, namespace[name])
     return None
-
-
-def _binds(node: ast.AST, name: str) -> bool:
-    if isinstance(node, ast.Name):
-        return node.id == name and not isinstance(node.ctx, ast.Load)
-    return isinstance(node, ast.arg) and node.arg == name
 
 
 def _note_uses(flow: InputFlow, statement: ast.stmt, own: str, start: _Branch) -> None:
@@ -152,8 +132,8 @@ def input_flow(tree: ast.FunctionDef, namespace: Mapping[str, object]) -> InputF
             flow.maskings.update([masking])
             continue
         _note_uses(flow, statement, own, branch)
-        if any(_binds(node, own) for node in ast.walk(statement)):
-            if not isinstance(statement, ast.Assign) or any(_binds(node, own) for node in ast.walk(statement.value)):
+        if binds(statement, own):
+            if not isinstance(statement, ast.Assign) or binds(statement.value, own):
                 return None
             break  # from here on, the name is another value's
         if any(isinstance(node, ast.Return) for node in ast.walk(statement)):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..ops._shared.activations import ACTIVATIONS
 from ..ops.expert_gate.reference import Gate, Packing, gated
 from .activations import activation_of
-from .data_flow import attributes
 from .probe import OTHER_DTYPE, Finding, Function, OnlyKnownOps, UnknownForward, examine, noise, same, stand_in
+from .source import attributes
 
 MOE = "transformers.integrations.moe"
 _NO_KERNEL = "its activation has a hook or no kernel"

@@ -4,10 +4,10 @@ import ast
 import functools
 import inspect
 
-from .data_flow import source_tree
 from .logits_uses import is_output_class
 from .probe import Function
-from .source import Source, own_call
+from .source import Source, source_of
+from .syntax import own_call
 
 
 def _goes_only_to_return(code: Source, node: ast.expr) -> bool:
@@ -32,10 +32,8 @@ def _goes_only_to_return(code: Source, node: ast.expr) -> bool:
 @functools.cache
 def hands_on(forward: Function, part: str) -> bool:
     """Whether the forward calls `self.<part>` once, and computes nothing from the result."""
-    function = inspect.unwrap(forward)
-    tree = source_tree(function) if inspect.isfunction(function) else None
-    if tree is None:
+    code = source_of(inspect.unwrap(forward))
+    if code is None:
         return False
-    code = Source(function, tree)
     calls = [call for call in code.calls if own_call(call) == part]
     return len(calls) == 1 and code.is_in_line(calls[0]) and _goes_only_to_return(code, calls[0])

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from .._runtime.private import SOFTMAX_OPS, parameters_of, submodules_of
 from ..ops.mhc_coefficients.reference import MhcOptions, MhcParameters, reference
 from ..ops.mhc_pre import reference as weighted_sum
-from .exact_source import exact_tree, with_body
 from .norms import EPS_NAMES
 from .probe import (
     OTHER_DTYPE,
@@ -27,7 +26,8 @@ from .probe import (
     same,
     stand_in,
 )
-from .steps import variables
+from .source import exact_tree, with_body
+from .syntax import variables
 
 #: The attributes that a forward is offered, by what they may be. Only its results say whether they are that.
 _WEIGHT, _BIAS, _SCALE = ("fn", "hc_fn"), ("base", "hc_base"), ("scale", "hc_scale")
@@ -110,7 +110,7 @@ def _without_autocast(function: Function) -> Function:
         calls = any(isinstance(node, ast.Call) for node in ast.walk(statement))
         return isinstance(statement, ast.Assign) and not calls and set(map(ast.unparse, statement.targets)) <= unused
 
-    return with_body(function, tree, [statement for statement in body if not only_sets_autocast(statement)])
+    return with_body(function, [statement for statement in body if not only_sets_autocast(statement)])
 
 
 class _Parts(NamedTuple):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from .steps import own_attribute, variables
+from .syntax import own_attribute, variables
 
 #: torch's LayerNorm may have a bias, which the nodes with matmuls and `NormSum` do not take.
 Role = Literal["norm", "torch's LayerNorm", "mlp", "activation", "other"]

@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from .data_flow import names_in, source_tree
 from .probe import Function, codes_in
+from .source import NO_SOURCE, exact_tree
+from .syntax import names_in, own_attribute, parents_in
 
 _MASK_MAKER = re.compile(r"create_\w*mask")
 #: All that a forward calls to number its tokens from 0 on.
@@ -55,14 +56,12 @@ class _Loop(NamedTuple):
         return all(uses[name] == 1 for name in own) and all(uses[name] == count for name, count in self.link.detours)
 
 
-def _own_attribute(node: ast.expr) -> str | None:
-    """For `self.name`, perhaps sliced and enumerated."""
+def _iterated(node: ast.expr) -> str | None:
+    """The name in `self.name`, perhaps sliced and enumerated."""
     match node:
         case ast.Call(ast.Name("enumerate"), [inner], []) | ast.Subscript(inner, ast.Slice()):
-            return _own_attribute(inner)
-        case ast.Attribute(ast.Name("self"), name):
-            return name
-    return None
+            return _iterated(inner)
+    return own_attribute(node)
 
 
 def _takes_first(call: ast.Call, hidden: str) -> bool:
@@ -118,7 +117,7 @@ def _loop(loop: ast.stmt, after: ast.stmt) -> _Loop | None:
             ast.For(target, source, body, []),
             ast.Assign([ast.Name(hidden)], ast.Call(ast.Attribute(ast.Name("self"), norm), [ast.Name(normed)], [])),
         ) if normed == hidden:
-            layers, chain = _own_attribute(source), _chain(body, hidden, names_in(target))
+            layers, chain = _iterated(source), _chain(body, hidden, names_in(target))
             return _Loop(layers, norm, *chain) if layers and chain else None
     return None
 
@@ -140,7 +139,7 @@ def _user(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> ast.AST:
 
 
 def _masks_go_only_to(loop: _Loop, tree: ast.FunctionDef, makers: tuple[str, ...]) -> bool:
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    parents = parents_in(tree)
     loads = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
     allowed = [*loop.link.call.args, *(keyword.value for keyword in loop.link.call.keywords if keyword.arg)]
     allowed += [each for method in loop.methods for each in method.call.args[: method.n_results or 0]]
@@ -169,9 +168,9 @@ def layer_stack(function: Function) -> LayerStack | str | None:
     makers = tuple(filter(_MASK_MAKER.fullmatch, dict.fromkeys(name for code in codes for name in code.co_names)))
     if not any("causal" in name for name in makers):
         return "its attention selects or compresses its keys" if "create_compression_mask" in makers else None
-    tree = source_tree(function)
+    tree = exact_tree(function)
     if tree is None:
-        return "the source of its forward cannot be read"
+        return NO_SOURCE
     loop = next(filter(None, map(_loop, tree.body, tree.body[1:])), None)
     if loop is None or not loop.hides_no_use(tree):
         return "its forward does more than pass the hidden states from layer to layer"

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .data_flow import names_in, part_call, source_tree
-from .source import Source, argument, own_call, quoted
+from .source import Source, source_of
+from .syntax import argument, names_in, own_call, part_call, quoted
 
 #: What the stand-in notes without computing anything, and what it knows of itself.
 _NOTED_METHODS = frozenset("float contiguous to view reshape flatten tanh".split())
@@ -194,13 +194,13 @@ class LogitsUses:
 
     def _into_helper(self, code: Source, logits: ast.expr, call: ast.Call, function: FunctionType) -> bool:
         """A global function, such as a soft cap or a loss. False if it cannot be read."""
-        tree = source_tree(function)
-        is_entered = any(helper.function is function for helper in self._callers)
-        if tree is None or is_entered or inspect.isgeneratorfunction(function) or hasattr(function, "__wrapped__"):
+        helper = source_of(function)
+        is_entered = any(each.function is function for each in self._callers)
+        if helper is None or is_entered or inspect.isgeneratorfunction(function) or hasattr(function, "__wrapped__"):
             return False
         if any(isinstance(each, ast.Starred) for each in call.args):
             return False
-        helper, names = Source(function, tree), [each.arg for each in (*tree.args.posonlyargs, *tree.args.args)]
+        names = [each.arg for each in (*helper.tree.args.posonlyargs, *helper.tree.args.args)]
         name = next((name for place, name in enumerate(names) if argument(call, place, name) is logits), None)
         if name is None or not helper.is_private(name):
             return False

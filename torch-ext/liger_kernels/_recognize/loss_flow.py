@@ -5,11 +5,11 @@ import functools
 import inspect
 from typing import NamedTuple
 
-from .data_flow import names_in, source_tree
 from .logits_uses import Holds, LogitsUses
 from .probe import Function, module_of_code
 from .scored_tokens import is_next_token_loss, keywords_named, why_other_parts_see_padding, why_padding_is_seen
-from .source import Source, own_call, quoted
+from .source import NO_SOURCE, Source, source_of
+from .syntax import names_in, own_call, part_call, quoted, variables
 
 NO_LOSS = "its forward takes no cross entropy of a head's logits"
 
@@ -32,7 +32,7 @@ def _may_be_logits(call: ast.Call) -> Holds | None:
     if own_call(call) in (None, "loss_function"):
         return None
     if not call.keywords:
-        return Holds.LOGITS if len(call.args) == 1 and not isinstance(call.args[0], ast.Starred) else None
+        return Holds.LOGITS if part_call(call) else None
     return None if "labels" in names_in(call) else Holds.OUTPUT
 
 
@@ -60,8 +60,8 @@ def _misuse_of_self(code: Source, part: str) -> str | None:
 
 def _late_change(code: Source, head: ast.Call) -> str | None:
     """The stand-in keeps the head's input until the loss."""
-    variables = {node.id for node in ast.walk(head) if isinstance(node, ast.Name)} - {"self"}
-    for use in (use for name in sorted(variables) for use in code.reads(name, after=head)):
+    given = set(variables(head)) - {"self"}
+    for use in (use for name in sorted(given) for use in code.reads(name, after=head)):
         match code.parents[use]:
             case ast.AugAssign() | ast.Subscript(ctx=ast.Store()):
                 return f"its forward changes the head's input in {quoted(code.statement(use))}"
@@ -113,10 +113,10 @@ def _verified(code: Source, call: ast.Call, holds: Holds, uses: LogitsUses) -> L
 @functools.cache
 def only_scales(forward: Function) -> bool:
     """Whether a module's forward does nothing with its one input that a stand-in for the logits cannot note."""
-    tree = source_tree(forward) if inspect.isfunction(forward) and not hasattr(forward, "__wrapped__") else None
-    if tree is None:
+    code = None if hasattr(forward, "__wrapped__") else source_of(forward)
+    if code is None or code.tree.args.posonlyargs or len(code.tree.args.args) < 2:
         return False
-    code, (_, logits, *_) = Source(forward, tree), tree.args.args
+    _, logits, *_ = code.tree.args.args
     uses = LogitsUses(code, code.reads(logits.arg), Holds.LOGITS)
     return code.is_private(logits.arg) and not (uses.obstacles or uses.reads or uses.losses or uses.picks_tokens)
 
@@ -130,10 +130,9 @@ def loss_flow(forward: Function) -> LossFlow | str:
         return "its forward has no parameter `labels`"
     if "skip_logits" in parameters:
         return "its forward has a `skip_logits` of its own"
-    tree = source_tree(function) if inspect.isfunction(function) else None
-    if tree is None:
-        return "the source of its forward cannot be read"
-    code = Source(function, tree)
+    code = source_of(function)
+    if code is None:
+        return NO_SOURCE
     for call in code.calls:
         if holds := _may_be_logits(call):
             uses = LogitsUses(code, [call], holds, into_parts=own_call(call) == "lm_head")

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from .data_flow import names_in, source_tree, statements
 from .probe import Function, OnlyKnownOps, examine, noise
+from .source import exact_tree
+from .syntax import names_in, statements
 
 _NO_VALUES = ("shape", "dtype", "device")
 #: Older helpers leave a batch of one row unmasked.
@@ -46,8 +47,8 @@ def _reads_values(statement: ast.stmt, hidden: str) -> bool:
 def masked_input(forward: Function) -> MaskedInput | None:
     """For a forward whose first use of its first argument's values is `hidden = helper(hidden, mask)`."""
     source = inspect.unwrap(forward)
-    tree = source_tree(source) if inspect.isfunction(source) else None
-    if tree is None:
+    tree = exact_tree(source)
+    if tree is None or tree.args.posonlyargs or len(tree.args.args) < 2:
         return None
     _, hidden, *others = (argument.arg for argument in tree.args.args)
     masks = [name for name in others if "mask" in name]  # no other helper is worth a trial

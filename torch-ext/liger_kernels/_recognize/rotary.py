@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from ..ops.rope.op import promoted
 from ..ops.rope.reference import Pair, RopeOptions, reference
-from .exact_source import exact_tree, with_body
 from .probe import (
     OTHER_DTYPE,
     Function,
@@ -27,6 +26,8 @@ from .probe import (
     same,
     stand_in,
 )
+from .source import exact_tree, with_body
+from .syntax import binds
 
 BF16, FP32 = torch.bfloat16, torch.float32
 #: Whose dtype the results take: that of `x * cos`, each its own, or both q's.
@@ -241,14 +242,13 @@ def _where_k_is_given(function: Function) -> Function:
         return function
     k, body = tree.args.args[1].arg, list[ast.stmt]()
     for statement in tree.body:
-        earlier = (node for each in body for node in ast.walk(each))
-        is_rebound = any(isinstance(n, ast.Name) and n.id == k and not isinstance(n.ctx, ast.Load) for n in earlier)
+        is_rebound = any(binds(each, k) for each in body)
         arms = [statement]
         if isinstance(statement, ast.If) and not is_rebound:
             by_test = {f"{k} is not None": statement.body, f"{k} is None": statement.orelse}
             arms = by_test.get(ast.unparse(statement.test), arms)
         body += arms
-    return with_body(function, tree, body)
+    return with_body(function, body)
 
 
 @functools.cache

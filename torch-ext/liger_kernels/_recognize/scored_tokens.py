@@ -4,10 +4,10 @@ import ast
 
 import torch
 
-from .data_flow import names_in
 from .logits_uses import only_slices
 from .probe import home_of, module_of_code
-from .source import Source, argument, own_call, quoted
+from .source import Source
+from .syntax import argument, names_in, own_call, quoted
 
 #: The keywords of transformers' loss.
 LOSS_KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")

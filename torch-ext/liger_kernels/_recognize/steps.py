@@ -15,9 +15,21 @@ from typing import NamedTuple
 from torch import nn
 
 from .._runtime.private import submodules_of
-from .data_flow import names_in, statements
-from .exact_source import exact_tree
 from .probe import Function
+from .source import exact_tree
+from .syntax import (
+    as_question,
+    gives_self_away,
+    is_setting,
+    load,
+    names_in,
+    nodes_in,
+    own_attribute,
+    own_call,
+    statements,
+    store,
+    variables,
+)
 
 # They bind or capture names in ways of their own.
 _UNFOLLOWED = (
@@ -38,7 +50,7 @@ def followed_source(function: Function) -> ast.FunctionDef | None:
     tree = exact_tree(function)
     if tree is None or function.__code__.co_freevars or function.__code__.co_varnames[:1] != ("self",):
         return None
-    for node in itertools.chain.from_iterable(map(ast.walk, tree.body)):
+    for node in nodes_in(tree.body):
         if isinstance(node, _UNFOLLOWED) or (isinstance(node, ast.Name) and node.id in _READERS_OF_LOCALS):
             return None
         if isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store) and "self" in names_in(node):
@@ -46,54 +58,6 @@ def followed_source(function: Function) -> ast.FunctionDef | None:
         if isinstance(node, ast.Assign) and ast.unparse(node.value) == "self":
             return None
     return tree
-
-
-def own_attribute(node: ast.AST) -> str | None:
-    """The name in `self.name`."""
-    match node:
-        case ast.Attribute(ast.Name("self"), name):
-            return name
-    return None
-
-
-def gives_self_away(tree: ast.AST) -> bool:
-    """Whether it uses `self` for more than its attributes."""
-    nodes = list(ast.walk(tree))
-    n_uses = sum(isinstance(node, ast.Name) and node.id == "self" for node in nodes)
-    return n_uses > sum(own_attribute(node) is not None for node in nodes)
-
-
-def variables(tree: ast.AST, context: type[ast.expr_context] = ast.Load) -> list[str]:
-    """Those that it reads, or with `ast.Store` assigns to, once for each time."""
-    return [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)]
-
-
-def load(name: str) -> ast.Name:
-    return ast.Name(name, ast.Load())
-
-
-def store(name: str) -> ast.Name:
-    return ast.Name(name, ast.Store())
-
-
-def _is_setting(node: ast.expr) -> bool:
-    """Whether it reads only constants, and attributes of `self` and of its config."""
-    match node:
-        case ast.Constant() | ast.Attribute(ast.Name("self") | ast.Attribute(ast.Name("self"), "config")):
-            return True
-        case ast.UnaryOp(ast.Not(), operand):
-            return _is_setting(operand)
-        case ast.BoolOp(_, operands) | ast.Tuple(operands) | ast.List(operands):
-            return all(map(_is_setting, operands))
-        case ast.Compare(left, _, others):
-            return all(map(_is_setting, (left, *others)))
-    return False
-
-
-def as_question(conditions: Sequence[ast.expr]) -> Function:
-    """A function of a module, which is true if all of them hold for it."""
-    asked = " and ".join(f"({ast.unparse(condition)})" for condition in conditions)
-    return eval(f"lambda self: {asked or True}", {})
 
 
 class _Reader:
@@ -128,13 +92,12 @@ class _Reader:
 
     def settings_may_have_changed(self) -> bool:
         """Through one of the module's own methods, or through a function that was given the module."""
-        nodes = itertools.chain.from_iterable(map(ast.walk, self.steps.body))
-        called = {own_attribute(node.func) for node in nodes if isinstance(node, ast.Call)}
+        called = set(map(own_call, nodes_in(self.steps.body)))
         return not called <= {None, *submodules_of(self.module)} or any(map(gives_self_away, self.steps.body))
 
     def outcome(self, test: ast.expr) -> bool | None:
         """None for a test that has to wait for the call."""
-        if not _is_setting(test) or self.settings_may_have_changed():
+        if not is_setting(test) or self.settings_may_have_changed():
             return None
         try:
             holds = bool(as_question([test])(self.module))

@@ -15,7 +15,8 @@ from torch import Tensor
 from ..ops.mhc_post.reference import reference
 from .hyper_connections import MATMULS
 from .probe import Function, OnlyKnownOps, examine, noise, run_as_is, same
-from .steps import followed_source, own_attribute, variables
+from .steps import followed_source
+from .syntax import own_attribute, place_of, variables
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -37,10 +38,6 @@ class Mixing(NamedTuple):
     promotes: bool  #: whether a wider output widens the result
     #: The expression, as a function of (streams, output, post, res, dtype).
     as_written: Function
-
-
-def place_of(node: ast.expr) -> tuple[int, int]:
-    return node.lineno, node.col_offset
 
 
 def _as_function(expression: ast.expr, operands: Operands, source: Function) -> Function:

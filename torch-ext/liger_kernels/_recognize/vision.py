@@ -3,8 +3,9 @@
 import ast
 import inspect
 
-from .data_flow import attributes, names_in, source_tree
 from .probe import Function, ModuleClass, module_of_code
+from .source import attributes, exact_tree
+from .syntax import gives_self_away, names_in
 
 #: The parameter in which a tower's attention gets the bounds of its images or windows.
 BOUNDS = "cu_seqlens"
@@ -31,7 +32,7 @@ def attends_by_sequence(forward: Function) -> bool:
 
     Its bounds and `**kwargs` then have no other use, so a caller may give it one sequence and pass on the real ones.
     """
-    tree = source_tree(forward)
+    tree = exact_tree(forward)
     if tree is None or tree.args.kwarg is None or BOUNDS not in [parameter.arg for parameter in tree.args.args]:
         return False
     branches = [each for each in tree.body if isinstance(each, ast.If) and ast.unparse(each.test) == _WITH_FLASH]
@@ -59,8 +60,8 @@ def reads_only_config(cls: ModuleClass, method: str) -> bool:
         function = getattr(cls, name, None)
         if not inspect.isfunction(function) or not module_of_code(function).startswith("transformers.models."):
             return False
-        tree = source_tree(function)
-        if tree is None or names_in(tree).count("self") != ast.unparse(tree).count("self."):  # it hands the model on
+        tree = exact_tree(function)
+        if tree is None or gives_self_away(tree):
             return False
         seen.add(name)
         pending |= attributes(function) - seen

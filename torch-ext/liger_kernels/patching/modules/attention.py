@@ -15,12 +15,12 @@ from torch import nn
 from ..._recognize.adapters import is_linear
 from ..._recognize.attention_flow import AttentionFlow, Callees, attention_flow, is_editable
 from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
-from ..._recognize.exact_source import exact_tree
 from ..._recognize.hooks import RECORDER
 from ..._recognize.latent_keys import makes_latent_keys
 from ..._recognize.linears import fusable_projection, has_bias
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.rotary import OneTensorFormula
+from ..._recognize.source import exact_tree
 from ..._recognize.token_mixing import ATTENTION_FUNCTIONS, MASK
 from ..._recognize.vision import attends_by_sequence
 from ..._runtime import autocast_dtype

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ..._recognize.attention_flow import AttentionFlow
 from ..._recognize.attention_input import InputFlow
-from ..._recognize.data_flow import part_call
-from ..._recognize.exact_source import with_body
 from ..._recognize.probe import Function
+from ..._recognize.source import with_body
+from ..._recognize.syntax import load, part_call
 from . import attention_parts as parts
 
 
@@ -27,7 +27,7 @@ def method_name(name: str) -> str:
 def _call(method: Function | str, *arguments: ast.expr, **named: ast.expr) -> ast.Call:
     name = method_name(method if isinstance(method, str) else method.__name__)
     keywords = [ast.keyword(keyword, value) for keyword, value in named.items()]
-    return ast.Call(ast.Attribute(ast.Name("self", ast.Load()), name, ast.Load()), list(arguments), keywords)
+    return ast.Call(ast.Attribute(load("self"), name, ast.Load()), list(arguments), keywords)
 
 
 class _Editor:
@@ -57,7 +57,7 @@ class _Editor:
 
     def replaced(self, node: Any) -> Any:
         flow, call = self.flow, part_call(node)
-        if call and not isinstance(call.argument, ast.Starred) and (method := self.part_method(node)):
+        if call and (method := self.part_method(node)):
             return _call(method, ast.Constant(call.name), self(call.argument))
         if node in self.input.maskings:
             return _call(parts.masked, self(node.func), *self(node.args))
@@ -70,9 +70,7 @@ class _Editor:
         if split := flow.splits.get(node):
             return _call(parts.split_channels, self(split.whole), self(split.sizes))
         if node in flow.tail_turns:
-            return ast.Call(
-                ast.Name(self.tail_rotaries[node.func.id], ast.Load()), self(node.args), self(node.keywords)
-            )
+            return ast.Call(load(self.tail_rotaries[node.func.id]), self(node.args), self(node.keywords))
         if node in flow.joins:
             return _call(parts.join_channels, *self(node.args[0].elts))
         if node in flow.cuts:
@@ -86,4 +84,4 @@ class _Editor:
 
 def edited(function: Function, edits: Edits, tail_rotaries: Mapping[str, str]) -> Function:
     """A copy of the forward with these edits. `tail_rotaries` has the global for each rotary's `tail_replacement`."""
-    return with_body(function, edits.tree, _Editor(edits, tail_rotaries)(edits.tree.body))
+    return with_body(function, _Editor(edits, tail_rotaries)(edits.tree.body))

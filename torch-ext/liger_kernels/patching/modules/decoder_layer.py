@@ -1,13 +1,11 @@
 """A layer runs its own code, taken apart into steps, with a fusion in the place of some that follow each other."""
 
 import ast
-import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +16,9 @@ from ..._recognize.adapters import is_adapted
 from ..._recognize.checkpoints import output_is_unread
 from ..._recognize.layer_flow import FusedStep, Part, with_fusions
 from ..._recognize.probe import Function, ModuleClass
-from ..._recognize.steps import (
-    as_question,
-    followed_source,
-    gives_self_away,
-    load,
-    own_attribute,
-    steps_of,
-    store,
-    variables,
-)
+from ..._recognize.source import with_body
+from ..._recognize.steps import followed_source, steps_of
+from ..._recognize.syntax import as_question, gives_self_away, load, own_attribute, own_call, store, variables
 from ..._runtime.private import submodules_of
 from ..record import skipped
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, View, fusable_facts, plain_class, swap_of
@@ -68,27 +59,6 @@ def _releasing(steps: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
             yield ast.copy_location(ast.Assign(done, ast.Constant(None)), step)
 
 
-def _with_body(source: Function, body: Sequence[ast.stmt], closure: dict[str, Function]) -> Function:
-    """A function with the source's parameters, globals and place in its file, so that errors read as they did."""
-    tree = copy.deepcopy(followed_source(source))
-    assert tree is not None
-    tree.body, tree.decorator_list, tree.returns = list(body), [], None
-    for node in ast.walk(tree.args):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    tree.args.defaults, tree.args.kw_defaults = [], [None] * len(tree.args.kwonlyargs)
-    module: Any = ast.parse(f"def enclose(): return {tree.name}")
-    (enclose,) = module.body
-    enclose.args.args = [ast.arg(name) for name in closure]
-    enclose.body.insert(0, tree)
-    made: dict[str, Any] = {}
-    exec(compile(ast.fix_missing_locations(module), source.__code__.co_filename, "exec"), source.__globals__, made)
-    function: FunctionType = made["enclose"](*closure.values())
-    function.__defaults__, function.__kwdefaults__ = source.__defaults__, source.__kwdefaults__
-    function.__qualname__ = source.__qualname__
-    return function
-
-
 class _Variant(NamedTuple):
     """The forward for the layers with parts of certain classes, and with certain settings."""
 
@@ -109,7 +79,7 @@ def _variant(source: Function, layer: nn.Module, is_unread: Callable[[nn.Module]
         outputs: list[ast.expr] = [store(value) for value in step.outputs]
         target = ast.Tuple(outputs, ast.Store()) if len(outputs) > 1 else outputs[0]
         body.append(ast.copy_location(ast.Assign([target], ast.Call(load(name), inputs, [])), step.replaced[-1]))
-    forward = _with_body(source, list(_releasing(body)), fusions) if fusions else None
+    forward = with_body(source, list(_releasing(body)), fusions) if fusions else None
     return _Variant(as_question(steps.conditions), forward)
 
 
@@ -135,7 +105,7 @@ class LayerSwap(Swap[LayerFacts]):
         if not can_redecorate(base.forward):
             return Left(HIDDEN_BY_DECORATOR)
         uses = Counter(map(own_attribute, ast.walk(tree)))
-        calls = Counter(own_attribute(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call))
+        calls = Counter(map(own_call, ast.walk(tree)))
         only_called = tuple(name for name in calls if name is not None and calls[name] == uses[name])
         return LayerFacts(() if gives_self_away(tree) else only_called)
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..._recognize.checkpoints import same_in_both_forwards
-from ..._recognize.data_flow import attributes
 from ..._recognize.dense_experts import examine_experts
 from ..._recognize.expert_weights import Factors, grouped_linear_of
 from ..._recognize.gates import MOE, gate_of
 from ..._recognize.probe import Function, ModuleClass, module_of_code
+from ..._recognize.source import attributes
 from ..._runtime import why_reference
 from ...fused.routed_experts import Experts, Routing, routed_experts
 from ...ops.expert_gate.reference import Gate

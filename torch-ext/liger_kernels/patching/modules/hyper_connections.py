@@ -16,12 +16,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._recognize.checkpoints import same_in_both_forwards
-from ..._recognize.exact_source import with_body
 from ..._recognize.hooks import attachment
 from ..._recognize.hyper_connections import HyperFormula, examine_hyper_connection, is_candidate
 from ..._recognize.probe import Function, ModuleClass
-from ..._recognize.steps import followed_source, load
-from ..._recognize.stream_mixing import Mixing, mixings_in, place_of
+from ..._recognize.source import with_body
+from ..._recognize.steps import followed_source
+from ..._recognize.stream_mixing import Mixing, mixings_in
+from ..._recognize.syntax import load, nodes_in, place_of
 from ..._runtime import why_reference
 from ..._runtime.private import submodules_of
 from ...ops.mhc_coefficients.op import open_connection
@@ -137,7 +138,7 @@ def _with_our_mixing(source: Function, mixings: tuple[Mixing, ...]) -> Function:
     tree = followed_source(source)
     assert tree is not None
     body, numbers = copy.deepcopy(tree.body), {mixing.place: number for number, mixing in enumerate(mixings)}
-    for node in [node for statement in body for node in ast.walk(statement)]:
+    for node in nodes_in(body):
         if isinstance(node, (ast.Assign, ast.Return)) and node.value is not None and place_of(node.value) in numbers:
             number = numbers[place_of(node.value)]
             operands = [load(name) if name else ast.Constant(None) for name in mixings[number].operands]
@@ -145,7 +146,7 @@ def _with_our_mixing(source: Function, mixings: tuple[Mixing, ...]) -> Function:
                 ast.Attribute(load("self"), "_liger_mix", ast.Load()), [ast.Constant(number), *operands], []
             )
             node.value = ast.copy_location(call, node.value)
-    return with_body(source, tree, body)
+    return with_body(source, body)
 
 
 @dataclass(frozen=True)

@@ -272,7 +272,19 @@ class Warmer(nn.Module):
         return x * (1 + torch.arange(x.shape[1], device=x.device)[:, None] // 4)
 
 
-@pytest.mark.parametrize("mixer", [Shifted, Centred, Warmer])
+class AddsLoss(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, loss: x.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, grad.new_ones(())))
+
+
+class Balanced(nn.Module):
+    """As the routers of DeepSeek's and Megatron's code are: a loss over all tokens joins in the backward alone."""
+
+    def forward(self, x):
+        return AddsLoss.apply(x, x.softmax(-1).mean((0, 1)).square().sum())
+
+
+@pytest.mark.parametrize("mixer", [Shifted, Centred, Warmer, Balanced])
 @pytest.mark.parametrize("part", ["mlp", "self_attn.o_proj"])
 def test_a_part_that_mixes_tokens_or_counts_them(device, formulas, mixer, part):
     (plain, ours), inputs = pair("llama", device), batch_of(*BATCHES["left"][0], device=device)

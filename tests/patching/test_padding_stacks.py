@@ -22,7 +22,7 @@ from liger_kernels._runtime import varlen as kernel
 from ..sweep import tiny
 from .models import assert_same_step, batch, batch_of, build, checkpointed, outcome, pair, step, with_lora
 from .test_lora import assert_as_accurate
-from .test_padding import BATCHES, RIGHT, SKIP, Centred, Shifted, Warmer, packed_batch
+from .test_padding import BATCHES, RIGHT, SKIP, Balanced, Centred, Shifted, Warmer, packed_batch
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The loss is computed from all the logits"),
@@ -363,7 +363,7 @@ class ShiftedLater(nn.Module):
         return torch.where(is_late, torch.cat((x[:, -1:], x[:, :-1]), 1), x)
 
 
-@pytest.mark.parametrize("part", [Warmer, Shifted, ShiftedLater, Centred])
+@pytest.mark.parametrize("part", [Warmer, Shifted, ShiftedLater, Centred, Balanced])
 def test_one_layer_of_two_that_counts_positions_or_mixes_tokens(device, part):
     plain = build("llama", device, num_hidden_layers=2)
     plain.model.layers[0].self_attn.o_proj = part()

@@ -18,6 +18,7 @@ from .models import TEXT, assert_same_step, batch_of, outcome
 FUSED = "fused_linear_cross_entropy"
 UNFUSED = "The loss is computed from all the logits"
 MODELING = """
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -59,12 +60,15 @@ class RemoteForCausalLM(LlamaPreTrainedModel):
         {more_parts}
         self.post_init()
 
+    def smoothed(self, input_ids, attention_mask):
+        hidden = self.model(input_ids, attention_mask)[0]
+        return hidden + hidden.mean(1, keepdim=True)
+
     def forward(self, input_ids=None, attention_mask=None, labels=None, use_cache=False, **kwargs):
-        outputs = self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=use_cache)
-        hidden = outputs[0]
 {body}
         return CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=outputs.hidden_states)
 """
+BACKBONE = "outputs = self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=use_cache)\n"
 HEAD = "logits = self.lm_head(hidden)\n"
 LOSS = "loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)\n"
 SHIFTED = "logits[..., :-1, :].contiguous().view(-1, 64), labels[..., 1:].contiguous().view(-1)"
@@ -72,6 +76,7 @@ SHIFTED = "logits[..., :-1, :].contiguous().view(-1, 64), labels[..., 1:].contig
 LIKE_LLAMA = {
     "plain": HEAD + LOSS,
     "cast and scaled in place": "logits = self.lm_head(hidden.to(self.lm_head.weight.dtype))\nlogits /= 3\n" + LOSS,
+    "labels that are moved": HEAD + "labels = labels.to(logits.device)\n" + LOSS,
     "capped by a function": "logits = soft_cap(self.lm_head(hidden).to(torch.float32), 2.0)\n" + LOSS,
     "capped by a module": HEAD + "logits = self.cap(logits)\n" + LOSS,
     "a padded vocabulary": HEAD
@@ -92,6 +97,8 @@ WITH_PADDING = {
     "unshifted": HEAD + "loss = F.cross_entropy(logits.reshape(-1, logits.size(-1)), labels.view(-1))\n",
     "two ahead": HEAD + "labels = F.pad(labels[:, 1:], (0, 1), value=-100)\n" + LOSS,
     "labels changed in place": HEAD + "labels = labels.clone()\nlabels[:, -1] = 5\n" + LOSS,
+    "labels moved and changed": HEAD + "labels = labels.to(logits.device).clamp(min=0)\n" + LOSS,
+    "a second batch": HEAD + LOSS + "loss = loss + self.model(input_ids.flip(0), attention_mask.flip(0))[0].mean()\n",
     "its own shift_labels": HEAD + "loss = self.loss_function(logits, None, 64, shift_labels=input_ids)\n",
     "without keywords": HEAD + "loss = self.loss_function(logits, labels, 64)\n",
     "a prefix": HEAD + "loss = self.loss_function(logits[:, 2:].contiguous(), labels[:, 2:], 64, 5)\n",
@@ -141,8 +148,8 @@ def remote(tmp_path, monkeypatch, device, formulas):
     """Gives the plain model whose forward has this body, loaded from a folder."""
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
 
-    def load(body, more_parts=""):
-        code = MODELING.format(body=textwrap.indent(body, " " * 8), more_parts=more_parts)
+    def load(body, more_parts="", start=BACKBONE + "hidden = outputs[0]\n"):
+        code = MODELING.format(body=textwrap.indent(start + body, " " * 8), more_parts=more_parts)
         classes = {"AutoConfig": "modeling.RemoteConfig", "AutoModelForCausalLM": "modeling.RemoteForCausalLM"}
         (tmp_path / "modeling.py").write_text(code)
         (tmp_path / "config.json").write_text(json.dumps(TEXT | {"model_type": "tomorrow", "auto_map": classes}))
@@ -201,6 +208,31 @@ def test_keywords_that_the_forward_ignores_stay_ignored(remote, inputs, name):
     plain = remote(WITH_PADDING[name])
     more = {"num_items_in_batch": 3, "shift_labels": inputs["input_ids"]}
     assert_same_step(patched(plain)[0], plain, inputs | more)
+
+
+@pytest.mark.parametrize("called", ["other", "smoothed"])
+def test_only_the_call_for_the_head_skips_its_padding(remote, inputs, called):
+    body = HEAD + LOSS + f"loss = loss + self.{called}(input_ids, attention_mask.long())[0].square().mean()\n"
+    plain = remote(body, "self.other = LlamaModel(config)")
+    ours, n_tokens = patched(plain)[0], []
+    assert_same_step(ours, plain, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: n_tokens.append(saved.shape[:2]), lambda _: None):
+        ours(**inputs)
+    assert {(1, 12), (2, 8)} <= set(n_tokens)
+
+
+def test_a_scale_from_numpy(remote, inputs):
+    plain = remote("logits = numpy.sqrt(0.5) * self.lm_head(hidden)\n" + LOSS)
+    ours, _ = patched(plain)
+    assert assert_same_step(ours, plain, inputs).logits is None and reached(ours)
+
+
+def test_a_method_is_no_backbone(remote, inputs):
+    body = "logits = self.lm_head(self.smoothed(input_ids, attention_mask))\n" + LOSS
+    plain = remote(body + "return CausalLMOutputWithPast(loss=loss, logits=logits)\n", start="")
+    ours, _ = patched(plain)
+    assert_same_step(ours, plain, inputs)
+    assert reached(ours) and "does not go straight to the head" in outcome(ours, "skip_padding")
 
 
 def test_a_read_that_a_setting_switches_on(remote, inputs):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .logits_uses import Holds, LogitsUses
 from .probe import Function, module_of_code
-from .scored_tokens import is_next_token_loss, keywords_named, why_other_parts_see_padding, why_padding_is_seen
+from .scored_tokens import as_only_backbone, backbone_of, is_next_token_loss, keywords_named
 from .source import NO_SOURCE, Source, source_of
 from .syntax import names_in, own_call, part_call, quoted, variables
 
@@ -23,6 +23,7 @@ class LossFlow(NamedTuple):
     is_next_token: bool  #: as `is_next_token_loss` says
     #: How the loss or the caller may depend on a position that has no label. None if they cannot.
     why_visible: str | None
+    backbone: str | None  #: if they cannot, the attribute of whose one call that is true
     keywords: frozenset[str]  #: those that the forward may take for itself
     writes: bool  #: whether it sets attributes of the model
 
@@ -91,11 +92,11 @@ def _verified(code: Source, call: ast.Call, holds: Holds, uses: LogitsUses) -> L
     calls_loss_function = own_call(loss) == "loss_function"
     is_next_token = loss in code.calls and is_next_token_loss(code, loss)
     if not is_next_token or (calls_loss_function and uses.picks_tokens):
-        why_visible: str | None = "its forward chooses by itself which positions are scored"
+        backbone: ast.Call | str = "its forward chooses by itself which positions are scored"
     elif uses.reads:
-        why_visible = uses.reads[0]
+        backbone = uses.reads[0]
     else:
-        why_visible = (why_padding_is_seen if holds is Holds.LOGITS else why_other_parts_see_padding)(code, call)
+        backbone = (backbone_of if holds is Holds.LOGITS else as_only_backbone)(code, call)
     members = (code.parents[node] for node in code.names("self"))
     return LossFlow(
         part=part,
@@ -104,7 +105,8 @@ def _verified(code: Source, call: ast.Call, holds: Holds, uses: LogitsUses) -> L
         calls_loss_function=calls_loss_function,
         makes_loss_module=uses.has_loss_module,
         is_next_token=is_next_token,
-        why_visible=why_visible,
+        why_visible=backbone if isinstance(backbone, str) else None,
+        backbone=None if isinstance(backbone, str) else own_call(backbone),
         keywords=frozenset(keywords_named(code)),
         writes=any(isinstance(member, ast.Attribute) and isinstance(member.ctx, ast.Store) for member in members),
     )

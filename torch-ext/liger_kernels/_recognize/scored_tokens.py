@@ -7,7 +7,7 @@ import torch
 from .logits_uses import only_slices
 from .probe import home_of, module_of_code
 from .source import Source
-from .syntax import argument, names_in, own_call, quoted
+from .syntax import argument, names_in, own_attribute, own_call, quoted
 
 #: The keywords of transformers' loss.
 LOSS_KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
@@ -22,14 +22,20 @@ def keywords_named(code: Source) -> set[str]:
     return {*parameters, *(string for string in strings if isinstance(string, str))}
 
 
+def _moves_labels(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign([ast.Name("labels")], ast.Call(ast.Attribute(ast.Name("labels"), "to"))):
+            return True
+    return False
+
+
 def _labels_stay(code: Source, loss: ast.Call) -> bool:
     """Whether the loss gets the caller's labels, and nothing else has been made of them."""
 
     def is_harmless(use: ast.Name) -> bool:
         parent = code.parents[use]
-        is_moved = ast.unparse(code.statement(use)).startswith("labels = labels.to(")
         is_handed_down = isinstance(parent, ast.keyword) and parent.arg == "labels"
-        return use is given or is_moved or is_handed_down or isinstance(parent, ast.Compare)
+        return use is given or _moves_labels(code.statement(use)) or is_handed_down or isinstance(parent, ast.Compare)
 
     given = argument(loss, 1, "labels")
     return isinstance(given, ast.Name) and given.id == "labels" and all(map(is_harmless, code.names("labels")))
@@ -113,13 +119,20 @@ def _takes_mask(call: ast.Call) -> bool:
     return "attention_mask" in (ast.unparse(each) for each in (*call.args, *(each.value for each in call.keywords)))
 
 
-def why_other_parts_see_padding(code: Source, backbone: ast.Call) -> str | None:
+def as_only_backbone(code: Source, backbone: ast.Call) -> ast.Call | str:
+    """That call, if it is the only one of its part and no other part gets the batch. Else why the padding is seen."""
     other = next((call for call in code.calls if own_call(call) and call is not backbone and _takes_mask(call)), None)
-    return None if other is None else f"its forward also gives the batch to {own_call(other)}"
+    if other is not None:
+        return f"its forward also gives the batch to {own_call(other)}"
+    for node in code.expressions:
+        is_part = own_attribute(node) == own_call(backbone)
+        if is_part and node is not backbone.func and not isinstance(code.parents[node], ast.Attribute):
+            return f"its forward has another use for {quoted(node)}"
+    return backbone
 
 
-def why_padding_is_seen(code: Source, head: ast.Call) -> str | None:
-    """None if the backbone's output goes to the head alone, with each position in its place."""
+def backbone_of(code: Source, head: ast.Call) -> ast.Call | str:
+    """The call whose output goes to the head alone, with each position in its place. Else why the padding is seen."""
     hidden = _HiddenStates(code)
     if not hidden.lead_back(head.args[0]) or len(hidden.backbones) != 1:
         return "its forward does more than give the backbone's output to the head"
@@ -128,4 +141,4 @@ def why_padding_is_seen(code: Source, head: ast.Call) -> str | None:
         return f"the head's input comes from {quoted(backbone.func)}, which is not given attention_mask"
     if use := hidden.other_use():
         return f"its forward uses the hidden states in {quoted(use)}"
-    return why_other_parts_see_padding(code, backbone)
+    return as_only_backbone(code, backbone)

@@ -2,7 +2,8 @@
 
 The layer's own code runs on the CPU, on stand-ins for it and its parts, with an attention function that mixes nothing.
 It may use only operations that treat all positions alike, and a token's output must not depend on where the token
-stands or which others are there. No real module is called, so no hook runs and no weight is gathered.
+stands or which others are there. Nor may a token get a gradient from elsewhere than its own output. No real module is
+called, so no hook runs and no weight is gathered.
 
 Two things are allowed beside that, since the padding can be put back around them: a mixer that is blind to the padding
 (mixers.py), and a layer that counts its tokens' places but mixes none.
@@ -283,6 +284,21 @@ def _require_same(got: Tensor, want: Tensor) -> None:
         raise UnknownForward("a token's output depends on its place or on other tokens")
 
 
+def _tried(function: Callable[[Tensor], Tensor], x: Tensor, ops: tuple[str, ...]) -> Tensor:
+    """Its result. Tokens may also meet in the backward alone, as where a router adds a loss of its own to it."""
+    x = x.detach().requires_grad_()
+    # The copies are for stand-ins that save a tensor which the real part does not, and which the code then changes.
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved):
+        with _ForTrial(), OnlyKnownOps(ops, elementwise=True):
+            y = function(x.clone())
+    is_scored = (torch.arange(x.shape[:2].numel()) % 2).view(x.shape[:2]).bool()
+    upstream = noise(*y.shape, seed=4).detach() * is_scored[..., None]
+    (gradient,) = torch.autograd.grad(y, x, upstream, retain_graph=True)
+    if gradient[~is_scored].any():
+        raise UnknownForward("a token gets a gradient that does not come from its own output")
+    return y.detach()
+
+
 def require_no_mixing(function: Callable[[Tensor], Tensor], x: Tensor) -> None:
     """For a function that may know each token's place. A NaN in one token shows in all that it reaches."""
 
@@ -290,7 +306,7 @@ def require_no_mixing(function: Callable[[Tensor], Tensor], x: Tensor) -> None:
         with torch.no_grad(), _ForTrial(), OnlyKnownOps((*_OPS, *_PLACING_OPS), elementwise=True):
             return function(x)
 
-    want = run(x.clone())
+    want = _tried(function, x, (*_OPS, *_PLACING_OPS))
     for is_spoiled in torch.eye(math.prod(BATCH), dtype=torch.bool).unflatten(1, BATCH):
         _require_same(run(x.masked_fill(is_spoiled[..., None], torch.nan))[~is_spoiled], want[~is_spoiled])
 
@@ -369,13 +385,12 @@ class _Trial:
 
     def in_one_row(self, call: TrialCall) -> bool:
         met = _Parts(self.patched)
-        layer, outputs = _stand_in(call.layer, met), []
-        for form in self.whole, self.picked:
-            run, x = form.bound(layer, call, returns_tuple=self.returns_tuple), form.x()
-            with torch.no_grad(), _ForTrial(), OnlyKnownOps(_OPS, elementwise=True):
-                outputs.append(run(x))
+        layer = _stand_in(call.layer, met)
+        whole, picked = (
+            _tried(form.bound(layer, call, returns_tuple=self.returns_tuple), form.x(), _OPS)
+            for form in (self.whole, self.picked)
+        )
         self._require_unchanged(met)
-        whole, picked = outputs
         _require_same(picked, _picked(whole, -2))
         self._compare_shared_states()
         self.needs = self.needs._replace(has_mixers=self.needs.has_mixers or met.has_mixer)

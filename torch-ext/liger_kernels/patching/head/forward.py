@@ -26,6 +26,7 @@ from .lazy_logits import LazyLogits
 
 #: One of transformers' output classes, a tuple, or whatever else a forward returns.
 ModelOutput: TypeAlias = Any
+_NOT_FOR_HEAD = "this call's output does not go straight to the head"
 _WITH_METRICS: dict[type, type] = {}
 
 
@@ -80,7 +81,24 @@ class _WritableView(View):
         setattr(self._viewed, name, value)
 
 
-def _view(model: nn.Module, flow: LossFlow, call: Call) -> View:
+class _Backbone(_WritableView):
+    """Its call is the only one that the labels describe. The forward or a method may run it, or another, for more."""
+
+    _scoring: Scoring
+
+    def __init__(self, backbone: object, scoring: Scoring) -> None:
+        vars(self).update(_viewed=backbone, _replaced={}, _scoring=scoring)
+
+    def __call__(self, *inputs: object, **named: object) -> object:
+        with scored_by(self._scoring):
+            return self._viewed(*inputs, **named)
+
+
+def _outside_backbone(scoring: Scoring | None) -> Scoring | None:
+    return scoring and scoring._replace(why_visible=scoring.why_visible or _NOT_FOR_HEAD)
+
+
+def _view(model: nn.Module, flow: LossFlow, call: Call, scoring: Scoring | None) -> View:
     part = _Part(call.head, call.lm_head)
     if flow.is_language_model:
         owner = submodules_of(model)[flow.part]
@@ -90,7 +108,12 @@ def _view(model: nn.Module, flow: LossFlow, call: Call) -> View:
             return type(owner).forward(inner, *inputs, **named)  # the loss is the outer model's
 
         part = _Part(owner, language_model)
-    return (_WritableView if flow.writes else View)(model, {flow.part: part, "loss_function": call.loss_function})
+    replaced: dict[str, object] = {flow.part: part, "loss_function": call.loss_function}
+    if flow.backbone and scoring and not torch.compiler.is_compiling():
+        backbone = part if flow.is_language_model else getattr(model, flow.backbone, None)
+        if isinstance(backbone, nn.Module | _Part):  # a method may do anything with the output
+            replaced[flow.backbone] = _Backbone(backbone, scoring)
+    return (_WritableView if flow.writes else View)(model, replaced)
 
 
 def _head_in(model: nn.Module, flow: LossFlow) -> nn.Module | str:
@@ -208,8 +231,8 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
             named["labels"] = named["shift_labels"]
 
         call = Call(self, head, keywords, early, fuse=fusing, defer=defer)
-        with scored_by(scoring):
-            output = viewing(self, *inputs, **named, _liger_view=_view(self, flow, call))
+        with scored_by(_outside_backbone(scoring)):
+            output = viewing(self, *inputs, **named, _liger_view=_view(self, flow, call, scoring))
         if not call.took_loss:
             _give_way(self, "the model's forward took a loss of its own", ours, kernel=kernel, meant_to_fuse=False)
         # A forward that has made use of them returns them too, as the plain model's does.

@@ -65,6 +65,8 @@ class LazyLogits:
     `_recognize/logits_uses.py` lets only those forwards have one that do nothing else than is served here.
     """
 
+    __array_ufunc__ = None  # so that one of NumPy's numbers leaves a product to us
+
     def __init__(self, call: "Call", steps: tuple[_Step, ...] = ()) -> None:
         self.call, self.steps = call, steps
 

@@ -75,7 +75,8 @@ class _WritableView(View):
     """For a forward that keeps something on the model."""
 
     def __init__(self, module: nn.Module, replaced: Mapping[str, object]) -> None:
-        vars(self).update(_viewed=module, _replaced=replaced)
+        object.__setattr__(self, "_viewed", module)
+        object.__setattr__(self, "_replaced", replaced)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._viewed, name, value)
@@ -86,8 +87,9 @@ class _Backbone(_WritableView):
 
     _scoring: Scoring
 
-    def __init__(self, backbone: object, scoring: Scoring) -> None:
-        vars(self).update(_viewed=backbone, _replaced={}, _scoring=scoring)
+    def __init__(self, backbone: Any, scoring: Scoring) -> None:
+        super().__init__(backbone, {})
+        vars(self)["_scoring"] = scoring
 
     def __call__(self, *inputs: object, **named: object) -> object:
         with scored_by(self._scoring):

@@ -12,6 +12,7 @@ class Architecture(NamedTuple):
     model_type: str
     sizes: Mapping[str, Any]  # where they are not transformers' defaults
     attention: str = "sdpa"
+    fusions: tuple[str, ...] = ("residual + norm + MLP",)  # that a step of ours has to show
 
     @property
     def is_dense(self) -> bool:
@@ -34,25 +35,30 @@ MODELS = {
     "Qwen3-30B-A3B, 4 layers": Architecture(
         "qwen3_moe",
         _text(151936, 2048, 6144, 4, 32, 4, 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+        fusions=("routing",),
     ),
     "gpt-oss-20b, 2 layers": Architecture(
         "gpt_oss",
         _text(201088, 2880, 2880, 2, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4),
         attention="flex_attention",  # SDPA has no sinks
+        fusions=("routing",),
     ),
     "Qwen3.5-2B, 12 layers": Architecture(
         "qwen3_5_text",
         _text(248320, 2048, 6144, 12, 8, 2, 256, tied=True, linear_num_key_heads=16, linear_num_value_heads=16),
+        fusions=("causal_conv", "gate + projection", "residual + norm + MLP"),
     ),
     "Gemma 4, 12 layers": Architecture(
         "gemma4_text",
         _text(262144, 2304, 9216, 12, 8, 4, 256, tied=True, final_logit_softcapping=30.0)
         | {"vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256},
+        fusions=("q and k norms + rope", "norm + MLP", "sliding window"),
     ),
     "DeepSeek-V3, 2 layers, 16 experts": Architecture(
         "deepseek_v3",
         _text(129280, 7168, 18432, 2, 128, 128, 64, n_routed_experts=16, first_k_dense_replace=1)
         | {"num_experts_per_tok": 8, "moe_intermediate_size": 2048},
+        fusions=("routing", "latent norm + projection"),
     ),
     "Qwen2.5-VL-3B, 8 + 8 layers": Architecture("qwen2_5_vl", _text(151936, 2048, 11008, 8, 16, 2, 128, tied=True)),
 }
@@ -86,7 +92,7 @@ def _with_tower(model_type: str, sizes: Mapping[str, Any], s: Settings) -> Any:
 def config_of(model: str, s: Settings) -> Any:
     from transformers import AutoConfig
 
-    model_type, sizes, attention = MODELS[model]
+    model_type, sizes, attention, _ = MODELS[model]
     if s.small:
         sizes = {name: _TOY.get(name, size) for name, size in sizes.items()}
     if model_type == "qwen2_5_vl":

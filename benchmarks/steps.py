@@ -18,8 +18,11 @@ from .recipe import Recipe
 from .timing import free_memory, kernels_us, wall_us
 
 TIMED_STEPS = 3  # of a workload that has one batch
+_MATMULS = "gemm|nvjet|cutlass|cublas|Cijk"
+_ATTENTION = "cudnn|flash|fmha|attn|triton_tem_.*flex_attention"
+_LINEAR_ATTENTION = "^chunk_|_wy_repr_|^recompute_w_u_|^merge_16x16_|^l2norm_"  # flash-linear-attention's delta rule
 #: The names of the kernels of matmuls, attention and the optimizer.
-FLOOR = re.compile(r"gemm|nvjet|cutlass|cublas|Cijk|cudnn|flash|fmha|attn|FusedAdam|FusedOptimizer", re.IGNORECASE)
+FLOOR = re.compile(f"{_MATMULS}|{_ATTENTION}|{_LINEAR_ATTENTION}|FusedAdam|FusedOptimizer", re.IGNORECASE)
 
 
 class Workload(NamedTuple):
@@ -73,9 +76,9 @@ def _batches(name: str, work: Workload, config: Any, s: Settings) -> list[Batch]
 
 def expected_kernels(name: str, work: Workload) -> list[str]:
     """What `last_step` has to show."""
-    if name not in (OURS, REPLAYED) or not MODELS[work.recipe.model].is_dense:
+    if name not in (OURS, REPLAYED):
         return []
-    kernels = ["norm + projections", "residual + norm + MLP"]
+    kernels = ["fused_linear_cross_entropy", "norm + projections", *MODELS[work.recipe.model].fusions]
     if work.padded:
         kernels.append("skip_padding")
     if name == REPLAYED:
@@ -125,7 +128,8 @@ def _measure(name: str, work: Workload, s: Settings) -> Measured:
             us = wall_us(lambda: trainer.train(timed), s.device, seconds=0) / len(timed)
         if not backend:
             return Measured(us, None)
-        require_kernels(trainer.net, expected_kernels(name, work))
+        if not s.small:  # a toy has not every kind of layer
+            require_kernels(trainer.net, expected_kernels(name, work))
         # What a graph uses of its pool does not count as allocated.
         gauge = backend.max_memory_reserved if name == REPLAYED else backend.max_memory_allocated
         return Measured(us, gauge(s.device))

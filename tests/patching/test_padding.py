@@ -354,9 +354,9 @@ def test_torch_says_when_its_kernel_does_not_take_a_call(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize(("window", "causal"), [(None, True), (5, True), (None, False)])
 @pytest.mark.parametrize("size", [64, 128])
-def test_the_kernel_computes_what_its_stand_in_does(device, size, window):
+def test_the_kernel_computes_what_its_stand_in_does(device, size, window, causal):
     """With empty sequences at the end, and a longest one that is said to be longer, as in a graph."""
     bounds = torch.tensor([0, 1, 150, 157, 300, 300, 300], dtype=torch.int32, device=device)
     heads = [randn(300, count, size, dtype=torch.bfloat16, device=device) for count in (4, 2, 2)]
@@ -367,7 +367,7 @@ def test_the_kernel_computes_what_its_stand_in_does(device, size, window):
         (stand_ins.flash_attention, torch.float64),
     ):
         inputs = [each.detach().to(dtype).requires_grad_() for each in heads]
-        output = attend(*inputs, bounds, 256, scale=0.2, dropout=0.0, window=window)
+        output = attend(*inputs, bounds, 256, scale=0.2, dropout=0.0, window=window, causal=causal)
         found.append((output, *torch.autograd.grad(output, inputs, upstream.to(dtype))))
     for got, eager, exact in zip(*found, strict=True):
         assert_accurate(got, eager, exact)

@@ -18,6 +18,7 @@ from liger_kernels._recognize.layer_stack import LayerStack, layer_stack
 from liger_kernels._recognize.mixers import MaskedInput, masked_input
 from liger_kernels._runtime import private
 from liger_kernels._runtime import varlen as kernel
+from liger_kernels.patching.stack.run import WINDOWS
 
 from ..sweep import tiny
 from .models import assert_same_step, batch, batch_of, build, checkpointed, outcome, pair, step, with_lora
@@ -125,6 +126,17 @@ def test_latent_attention_gets_the_kernel_with_one_size_of_head(device, varlen, 
     plain, ours = pair("deepseek_v3", device)
     assert_skipped(ours, plain, batch_of(*MIXED, device=device))
     assert varlen == [N_MIXED]
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("with_mask", [False, True])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text"])
+def test_whole_rows_get_the_kernel_for_their_sliding_layers_alone(device, varlen, family, with_mask, use_cache):
+    layers = {"num_hidden_layers": 2, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+    plain, ours = patched(any_type(family, device, **layers))
+    inputs = batch_of("XXXXXXXX", "xxXXXXXX", device=device) | {"use_cache": use_cache}
+    assert_same_step(ours, plain, inputs if with_mask else inputs | {"attention_mask": None})
+    assert outcome(ours, WINDOWS) == "ran" and varlen == [16]
 
 
 def gemma4_has(name, part="Gemma4TextModel"):

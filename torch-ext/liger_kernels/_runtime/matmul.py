@@ -102,11 +102,15 @@ class MatmulTiles(NamedTuple):
 def plan_matmul(chip: Chip, dtype: torch.dtype, *, rows: int = 2**31, inner: int = 2**31, cols: int) -> MatmulTiles:
     """Tiles for (rows, inner) @ (inner, cols). A size that is left out is known only to the device."""
     if chip.backend == "npu":  # a tile of the result passes through the Unified Buffer, in fp32
-        side = depth = 64 if chip.buffer >= 128 * KIB else 32
+        height = width = depth = 64 if chip.buffer >= 128 * KIB else 32
+    elif dtype.itemsize == 2:  # on an H200, 256 columns take a sixth less time than 128
+        height, width, depth = 128, 256 if chip.buffer >= 144 * KIB else 128, 64
     else:
-        side, depth = (128, 64) if dtype.itemsize == 2 else (64, 32)
-    rows, cols, inner = (min(most, max(16, ceil_pow2(n))) for n, most in ((rows, side), (cols, side), (inner, depth)))
+        height, width, depth = 64, 64, 32
+    sizes = (rows, height), (cols, width), (inner, depth)
+    rows, cols, inner = (min(most, max(16, ceil_pow2(n))) for n, most in sizes)
     if chip.backend == "npu":  # it has a cube core for every two vector cores
         return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=chip.cores // 2))
     stages = max(1, min(3, chip.buffer // ((rows + cols) * inner * dtype.itemsize)))
-    return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=2**31 - 1, warps=4, stages=stages))
+    warps = 8 if rows * cols > 128 * 128 else 4
+    return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=2**31 - 1, warps=warps, stages=stages))

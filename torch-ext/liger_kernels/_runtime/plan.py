@@ -116,7 +116,7 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     if pattern is Pattern.COLUMNS:
         rows = min(256, ceil_pow2(2 * chip.cores))
         return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, warps=8)
-    if pattern is Pattern.WINDOW:  # four columns for a thread take 128 registers in a backward, so 16 warps fit
+    if pattern is Pattern.WINDOW:  # 1.23, or 1.45 with two columns for a thread and 2.7 without the pipeline
         cols = _snug(width, 512) if chip.backend != "cpu" else min(whole, 16384)
         warps = min(max(1, cols // 128), 4)
         return Tiles(1, cols, 16 // warps * chip.cores, warps, stages=3, unroll=4)

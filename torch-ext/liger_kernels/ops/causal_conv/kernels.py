@@ -102,7 +102,9 @@ def window_kernel(
         w3 = _tap(W, channels, inside, 3, WIDTH, CHANNELS, UNFUSED)
         if B is not None:
             bias = load(B + channels, inside)
-        x1, x2, x3, dx1, dx2, dx3 = (tl.zeros((COLS,), tl.float32),) * 6
+        # Each has zeros of its own. With shared ones, Triton takes `x2 = x1` for no change, and does not carry x2.
+        x1, x2, x3 = tl.zeros((COLS,), tl.float32), tl.zeros((COLS,), tl.float32), tl.zeros((COLS,), tl.float32)
+        dx1, dx2, dx3 = (tl.zeros((COLS,), tl.float32),) * 3
         dw0, dw1, dw2, dw3, db = (tl.zeros((COLS,), tl.float32),) * 5
         id1, id2, id3 = 0, 0, 0
         first = run * (n_rounds * UNROLL - LEAD) * DILATION + phase

@@ -21,6 +21,10 @@ class Sequences(NamedTuple):
     has_gaps: bool = False  #: whether padding lies between a row's real tokens, where a window would count it
     are_left_aligned: bool = False  #: whether each row is one sequence from its first position on
 
+    @property
+    def are_whole_rows(self) -> bool:
+        return self.are_left_aligned and len(self.places) == self.shape.numel()
+
 
 def _sequences(needed: Tensor, starts: Tensor) -> Sequences:
     places = needed.flatten().nonzero()[:, 0]

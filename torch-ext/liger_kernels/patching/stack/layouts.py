@@ -193,9 +193,11 @@ class OneRow(Layout):
                 return MixerMask(mask.made_for_padding(), self.spread, self.gather)
             window, padded_mask = mask.window(), cache(partial(self._padded_mask, mask))
             padding = Padding(self.spread_heads, partial(self.gather, axis=-3), padded_mask, position_ids)
+            # For whole rows that need no mask, SDPA may have a faster kernel.
+            needs_no_mask = sequences.are_whole_rows and hides_no_earlier_token(mask, sequences.longest)
             return FlatMask(
                 self.kind,
-                bounds if fits_varlen(sequences, mask) else None,
+                bounds if fits_varlen(sequences, mask) and (self.is_for_graph or not needs_no_mask) else None,
                 window if window is not None and window < sequences.longest else None,
                 None if self.is_for_graph else padding,
             )

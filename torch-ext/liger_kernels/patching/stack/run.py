@@ -19,7 +19,7 @@ from .obstacles import Obstacles, Request
 from .replay import replayer_of
 
 #: Their names in a report.
-SKIP_PADDING, PACKED_ROWS, REPLAY = "skip_padding", "packed rows", "replay"
+SKIP_PADDING, PACKED_ROWS, WINDOWS, REPLAY = "skip_padding", "packed rows", "sliding window", "replay"
 #: With less padding than this, putting it back around attention would cost more than leaving it out saves.
 _WORTH_SKIPPING = 1 / 16
 
@@ -135,11 +135,19 @@ class Run:
         ran_without_op(self.request.backbone, REPLAY)
         return Result(hidden, layout)
 
+    def _whole_rows(self, why: Reasons) -> Result:
+        """For a sliding window, SDPA would get a full mask and compute every score."""
+        shape = self.x.shape[:2]
+        if self.kind == "sdpa" and any((mask.window() or shape[1]) < shape[1] for mask in self.masks):
+            sequences = batch.whole_rows(shape)
+            if not self.obstacles.why_not_one_row() and self._never_pads(sequences):
+                ran_without_op(self.request.backbone, WINDOWS)
+                return self._in_one_row(sequences, why)
+        return self._as_usual(why, make=lambda mask: mask.made_for_whole_rows())
+
     def _without_graph(self, sequences: Sequences | None, *, why_no_replay: str) -> Result:
         if sequences is None:
-            return self._as_usual(
-                Reasons(padded=None, no_replay=why_no_replay), make=lambda mask: mask.made_for_whole_rows()
-            )
+            return self._whole_rows(Reasons(padded=None, no_replay=why_no_replay))
         if self.masks[0].padding is None:  # packed rows gain only where SDPA would otherwise get a full mask
             if self.kind != "sdpa" or not self._is_all_varlen(sequences) or self.obstacles.why_not_one_row():
                 return self._as_usual(Reasons(padded=None, no_replay=why_no_replay))
@@ -147,7 +155,10 @@ class Run:
             if not (self._never_pads(sequences) or self.request.switches.skip_padding):
                 why = Reasons(padded="too little of the batch is unscored padding", no_replay=why_no_replay)
                 return self._as_usual(why, make=lambda mask: mask.made_for_padding())
-        self._note(Reasons(padded=None, no_replay=why_no_replay))
+        return self._in_one_row(sequences, Reasons(padded=None, no_replay=why_no_replay))
+
+    def _in_one_row(self, sequences: Sequences, why: Reasons) -> Result:
+        self._note(why)
         layout, shared_states = self._one_row(sequences, for_graph=False), self.obstacles.shared_states()
         hidden = layout.through_layers(self.x, self.calls, self.masks, self.obstacles.needs.padded_layers)
         return Result(hidden, layout, shared_states)

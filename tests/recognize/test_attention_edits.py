@@ -124,6 +124,11 @@ def compared(plain, device):
     ("old", "new", "names"),
     [
         ("", "", ALL),
+        ("raw = ", "self.k_proj.weight.data[0] = 0; raw = ", ("q_proj", ITSELF)),
+        ("raw = ", "self.k_proj.weight.data *= 2; raw = ", ("q_proj", ITSELF)),
+        ("raw = ", "doubled(self.k_proj.weight.data); raw = ", ("q_proj", ITSELF)),
+        ("shape = ", "self.q_proj.weight.data.clamp_(min=0); shape = ", ()),
+        ("return self.o", "self.o_proj.weight.data.clamp_(min=0); return self.o", ALL),
         ("self.o_proj(out)", "self.o_proj(out).to(x.device, x.dtype)", ALL),
         ("self.o_proj(out)", "self.o_proj(out) + x", (*ALL, ITSELF)),
         ("self.o_proj(out)", "self.o_proj(out) + self.k_proj(x)", (*ALL, ITSELF)),

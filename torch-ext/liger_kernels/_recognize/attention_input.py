@@ -35,6 +35,7 @@ class Masking(NamedTuple):
 @dataclass(eq=False)
 class InputFlow:
     uses: list[Use] = field(default_factory=list)  #: in the order in which they run
+    changes: list[Condition | None] = field(default_factory=list)  #: when each statement that may change a part runs
     reads_dtype: bool = False
     maskings: dict[ast.AST, Masking] = field(default_factory=dict)  #: by the call
     other_uses: set[ast.AST] = field(default_factory=set)  #: where the input is wanted as a tensor
@@ -104,6 +105,21 @@ def _masking(statement: ast.stmt, own: str, namespace: Mapping[str, object]) -> 
     return None
 
 
+def _is_entry(target: ast.expr) -> bool:
+    """Of a variable, as in `shared[self.kind] = ...`."""
+    return isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name)
+
+
+def _may_change_module(node: ast.AST) -> bool:
+    """As a statement does that prunes or normalises a weight before its use."""
+    match node:
+        case ast.Expr(changed) | ast.AugAssign(changed) | ast.AnnAssign(changed):
+            return "self" in variables(changed)
+        case ast.Assign(targets):
+            return any("self" in variables(each) and not _is_entry(each) for each in targets)
+    return False
+
+
 def _note_uses(flow: InputFlow, statement: ast.stmt, own: str, start: _Branch) -> None:
     def is_input(node: ast.AST) -> bool:
         return isinstance(node, ast.Name) and node.id == own and isinstance(node.ctx, ast.Load)
@@ -112,8 +128,11 @@ def _note_uses(flow: InputFlow, statement: ast.stmt, own: str, start: _Branch) -
     if any(isinstance(node, ast.Return) and node is not statement for node in ast.walk(statement)):
         start = start._replace(is_certain=False)
     for node, branch in _places(statement, start):
-        if (call := part_call(node)) and is_input(call.argument) and branch.is_certain:
+        if _may_change_module(node):
+            flow.changes.append(branch.condition())
+        elif (call := part_call(node)) and is_input(call.argument) and branch.is_certain:
             served.add(call.argument)
+            flow.uses += [Use(ITSELF, condition) for condition in flow.changes]  # the part cannot come before those
             flow.uses.append(Use(call.name, branch.condition()))
         elif isinstance(node, ast.Attribute) and is_input(node.value):
             if node.attr in ("shape", "size", "dtype", "device"):

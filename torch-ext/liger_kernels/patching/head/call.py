@@ -155,7 +155,8 @@ class Call:
         def compute(hidden: Tensor) -> Any:
             if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
                 return nn.Linear.forward(linear, hidden)
-            weight, bias = linear.weight, linear.bias
+            weight: Tensor = linear.weight
+            bias: Tensor | None = linear.bias
             if classes is not None:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]
             keywords.update(self._without_waiting(labels, keywords, weight.shape[0]))

@@ -159,11 +159,13 @@ def test_a_replaced_keys_method_runs(device, formulas):
     assert "has been replaced" in outcome(ours, LATENT[-1])
 
 
-@pytest.mark.parametrize("form", ["gated", "latent"])
+@pytest.mark.parametrize("form", ["gated", "gate of its own", "latent"])
 def test_a_pickle_is_still_fused(device, formulas, form):
     plain, ours = pair(form, device)
-    for module in ours.modules():
-        vars(module).pop("_kernel_funcs", None)  # with transformers 5.17's, the plain model cannot be pickled either
+    try:
+        pickle.dumps(plain)
+    except AttributeError as error:  # linear attention holds local classes on transformers 5.17
+        pytest.skip(f"the plain model cannot be pickled: {error}")
     restored = pickle.loads(pickle.dumps(ours))
     assert_same_step(restored, plain, text_batch(device))
     assert outcome(restored, FORMS[form][2][1]) is not None

@@ -42,3 +42,19 @@ def test_positions_are_the_plain_models_and_on_the_device():
     torch.testing.assert_close([tensor.cpu() for tensor in got], plain.model.get_rope_index(**inputs), rtol=0, atol=0)
     liger_kernels.patch(ours := on_npu(plain), fuse_layers=False)
     assert type(ours.model).get_rope_index is type(plain.model).get_rope_index
+
+
+def test_positions_from_a_list_of_grids():
+    plain, inputs = build("qwen2_5_vl"), with_images("cpu")
+    want = plain.model.get_rope_index(**inputs)
+    inputs = moved(inputs, "npu")
+    inputs["video_grid_thw"], inputs["mm_token_type_ids"] = (
+        inputs.pop("image_grid_thw"),
+        2 * inputs["mm_token_type_ids"],
+    )
+    inputs["video_grid_thw"], inputs["second_per_grid_ts"] = (
+        list(inputs["video_grid_thw"]),
+        list(torch.ones(3).to("npu")),
+    )
+    got = patched(plain).model.get_rope_index(**inputs)
+    torch.testing.assert_close([tensor.cpu() for tensor in got], want, rtol=0, atol=0)

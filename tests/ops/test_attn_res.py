@@ -43,7 +43,7 @@ def test_the_passes_called_apart(device, dtype):
     V, query, norm = (tensor.detach().to(dtype).requires_grad_() for tensor in inputs(device, 3, 2, 4, 16))
     want, dh = eager(V, query, norm, 0.1), torch.randn_like(V[0])
     output, V_3d, alpha, rstd = nn.attn_res_forward(V, query, norm, 0.1)
-    dV, *others = nn.attn_res_backward(dh, V_3d, query, norm, alpha, rstd, 0.1)
+    dV, *others = nn.attn_res_backward(dh, V_3d, query, norm, alpha, rstd)  # the forward's eps is in `rstd`
     assert alpha.shape == rstd.shape == (8, 3) and dV.shape == (3, 8, 16)
     torch.testing.assert_close((output, nn.LigerAttnResFunction.apply(V, query, norm, 0.1)), (want, want))
     torch.testing.assert_close((dV.view_as(V), *others), torch.autograd.grad(want, (V, query, norm), dh))

@@ -8,6 +8,7 @@ import torch
 
 from liger_kernels import nn
 from liger_kernels._check.op_spec import wide
+from liger_kernels._runtime import dispatch
 
 from ..oracle import assert_accurate, check, randn, strided
 
@@ -152,6 +153,15 @@ def test_without_gradients_and_under_autocast(device):
     with torch.no_grad(), torch.autocast(device.type, BF16):
         got = our_whole(*tensors)
     assert all(map(torch.equal, got, want))
+
+
+def test_autocast_does_not_narrow_the_formula(monkeypatch, launches):
+    monkeypatch.setattr(dispatch, "KERNEL_DEVICES", frozenset())
+    tensors = inputs("cpu", 4, 2, 32)
+    with torch.autocast("cpu", BF16):
+        got = our_whole(*tensors)
+    torch.testing.assert_close(got, eager_whole(*tensors))
+    assert not launches
 
 
 def test_fp64_takes_the_formula(launches):

@@ -183,10 +183,11 @@ def test_packing_stays_an_error_where_the_recurrence_would_leak(name, offsets, e
 
 @pytest.mark.skipif(not REFUSES_PACKING, reason="this transformers lets the state pass between sequences")
 @pytest.mark.filterwarnings("ignore:liger_kernels runs")
-def test_packing_stays_an_error_before_a_scan_without_boundaries(convert, device):
+@pytest.mark.parametrize(("keyword", "boundaries"), [("seq_idx", [[0, 1, 1]]), ("cu_seqlens", [0, 1, 3])])
+def test_packing_stays_an_error_before_a_scan_without_boundaries(keyword, boundaries, convert, device):
     mixer = convert(build("mamba", device)).backbone.layers[0].mixer
-    with pytest.raises(ValueError, match="selective_scan cannot keep"):
-        mixer(torch.randn(1, 3, 16, device=device), seq_idx=torch.tensor([[0, 1, 1]], device=device))
+    with pytest.raises(ValueError, match=f"^{keyword} .* selective_scan cannot keep"):
+        mixer(torch.randn(1, 3, 16, device=device), **{keyword: torch.tensor(boundaries, device=device)})
 
 
 @pytest.mark.slow

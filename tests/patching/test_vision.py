@@ -9,6 +9,7 @@ import torch
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
 import liger_kernels
+from liger_kernels import _runtime
 from liger_kernels._recognize.vision import attends_by_sequence, reads_only_config
 from liger_kernels.patching.modules import vision_attention
 from liger_kernels.patching.modules.vision_attention import JOINED
@@ -131,3 +132,16 @@ def test_only_transformers_own_positions_move_to_the_host():
 
     assert reads_only_config(modeling_qwen2_5_vl.Qwen2_5_VLModel, "get_rope_index")
     assert not reads_only_config(Own, "get_rope_index")
+
+
+def test_inference_mode_reads_the_bounds_once_in_a_block(device, varlen, monkeypatch):
+    """Its tensors do not tell of a change, so no block can rely on another's copy."""
+    plain, ours = (model.model.visual.blocks[0].attn for model in pair("qwen2_vl", device))
+    copies, copy_to_host = [], _runtime.copy_to_host
+    monkeypatch.setattr(_runtime, "copy_to_host", lambda tensor: copies.append(tensor) or copy_to_host(tensor))
+    with torch.inference_mode():
+        x, angles = torch.randn(6, 16, device=device), torch.randn(6, 8, device=device)
+        bounds = torch.tensor([0, 2, 6], dtype=torch.int32, device=device)
+        named = {"cu_seqlens": bounds, "position_embeddings": (angles.cos(), angles.sin())}
+        torch.testing.assert_close(ours(x, **named), plain(x, **named))
+    assert len(copies) == 1 and varlen == [6]

@@ -33,6 +33,8 @@ _OPTIONAL = ("bias", "activation")
 _SIGNATURE = "(hidden_states, weight, bias=None, activation=None, **kwargs)"
 _DILATED_SIGNATURE = "(hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs)"
 _UPDATE_SIGNATURE = "(hidden_states, conv_state, weight, bias=None, activation=None)"
+#: The keywords for which transformers' function raises, unless a kernel takes the call.
+_REFUSED = ("seq_idx", "cu_seqlens")
 _KIND_OF: dict[str | None, str] = {None: IDENTITY} | ACTIVATION_KEYS
 
 
@@ -50,6 +52,10 @@ _RECURRENCES = (
     Recurrence("selective_scan", None),
     Recurrence("dynamic_causal_conv1d", None),
 )
+
+
+def refused_keyword(named: Mapping[str, object]) -> str | None:
+    return next((keyword for keyword in _REFUSED if named.get(keyword) is not None), None)
 
 
 class ConvFormula(NamedTuple):
@@ -71,12 +77,12 @@ class ConvFormula(NamedTuple):
         return None
 
     def obstacle(self, activation: str | None, dilation: int, named: Mapping[str, object]) -> str | None:
-        """Why this call is left to the function. Its refusal of a `seq_idx` may be all that stops a wrong result."""
+        """Why this call is left to the function. Its refusal of boundaries may be all that stops a wrong result."""
         if activation not in self.activations:
             return f"the kernels do not have its activation, {activation}"
         if dilation != 1 and not self.dilated:
             return "it is given a dilation, and takes none"
-        return None if named.get("seq_idx") is None else self.why_not_packed(named)
+        return self.why_not_packed(named) if refused_keyword(named) else None
 
 
 def written_function(function: Any) -> Any:

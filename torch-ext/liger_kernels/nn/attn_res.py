@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _runtime as rt
 from ..ops.attn_res import passes
 from ..ops.attn_res.op import liger_attn_res, stacked
-from ..ops.attn_res.reference import check, reference
+from ..ops.attn_res.reference import check, reference, reference_backward
 
 __all__ = ["LigerAttnResFunction", "attn_res_backward", "attn_res_forward", "liger_attn_res"]
 
@@ -36,16 +36,13 @@ def attn_res_forward(
 def attn_res_backward(
     dh: Tensor, V_3d: Tensor, w_query: Tensor, w_norm: Tensor, Alpha: Tensor, RSTD: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `V_3d`, `w_query` and `w_norm`, from that of the result."""
+    """The gradients of `V_3d`, `w_query` and `w_norm`, from that of the result. The forward's `eps` is in `RSTD`."""
     check(V_3d, w_query, w_norm, eps)
     rt.require(dh=dh, Alpha=Alpha, RSTD=RSTD)
     rt.check_floats(V_3d=V_3d, dh=dh, Alpha=Alpha, RSTD=RSTD)
     dy = dh.reshape(dh.shape[:-1].numel(), dh.shape[-1])
     rt.check_shape(V_3d.shape[1:], dh=dy)
     rt.check_shape((len(dy), len(V_3d)), Alpha=Alpha, RSTD=RSTD)
-    if rt.route(V_3d, w_query, w_norm, dy) != rt.REFERENCE:
-        return passes.backward(V_3d, w_query, w_norm, dy, Alpha.float().contiguous(), RSTD.float().contiguous())
-    with torch.enable_grad():
-        V, query, norm = (tensor.detach().requires_grad_() for tensor in (V_3d, w_query, w_norm))
-        dV, dquery, dnorm = torch.autograd.grad(reference(V, query, norm, eps).output, (V, query, norm), dy)
-    return dV, dquery, dnorm
+    if rt.route(V_3d, w_query, w_norm, dy) == rt.REFERENCE:
+        return reference_backward(V_3d, w_query, w_norm, dy, Alpha, RSTD)
+    return passes.backward(V_3d, w_query, w_norm, dy, Alpha.float().contiguous(), RSTD.float().contiguous())

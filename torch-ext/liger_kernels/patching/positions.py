@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from .. import _runtime as rt
 from .._recognize.probe import Function, ModuleClass
 from .._recognize.vision import reads_only_config
-from .record import ran_without_op
+from .record import ran_without_op, skipped
 
 ON_HOST = "positions on the host"
 _METHOD = "get_rope_index"
+
+
+def _lists_tensors(value: object) -> bool:
+    return isinstance(value, (list, tuple)) and any(isinstance(each, Tensor) for each in value)
 
 
 def with_positions_on_host(base: ModuleClass) -> dict[str, Function]:
@@ -31,8 +35,11 @@ def with_positions_on_host(base: ModuleClass) -> dict[str, Function]:
         current, ids = getattr(base, _METHOD), inputs[0] if inputs else named.get("input_ids")
         if current is not plain or not isinstance(ids, Tensor) or ids.is_cpu or not rt.may_wait(ids.device):
             return current(self, *inputs, **named)
-        ran_without_op(self, ON_HOST)
         call = signature.bind(self, *inputs, **named)  # its `**kwargs`, where generation passes the images, stay
+        if lists := [name for name, value in call.arguments.items() if _lists_tensors(value)]:
+            skipped(self, ON_HOST, f"{lists[0]} is a list of tensors")
+            return current(self, *inputs, **named)
+        ran_without_op(self, ON_HOST)
         copies = {name: rt.copy_to_host(value) for name, value in call.arguments.items() if isinstance(value, Tensor)}
         call.arguments.update({name: copies[name]() for name in reversed(copies)})  # the last is the one to wait for
         return tuple(rt.copy_to_device(result, ids.device) for result in plain(*call.args, **call.kwargs))

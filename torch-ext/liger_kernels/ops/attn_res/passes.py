@@ -12,17 +12,11 @@ from .._shared.outputs import empty_like
 from .._shared.partial_sums import PartialSum
 from .._shared.streams import GpuTile, not_contiguous, plan_streams
 from .kernels import attn_res_backward_kernel, attn_res_dots_kernel, attn_res_kernel
-from .reference import AttnResResult, check
+from .reference import AttnResGrads, AttnResResult, check
 
 _WHOLE_FORWARD = GpuTile(elements=32768, warps=8)
 _WHOLE_BACKWARD = GpuTile(elements=32768, warps=16, stages=3)
 _PART = GpuTile(elements=8192, warps=4, stages=3)
-
-
-class AttnResGrads(NamedTuple):
-    V: Tensor
-    w_query: Tensor
-    w_norm: Tensor
 
 
 def _count_tokens(V: Layout) -> int:

@@ -8,6 +8,7 @@ group has a scale, and each logit a bias:
 - `res`: an N x N matrix, which Sinkhorn's iteration makes doubly stochastic.
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -74,7 +75,8 @@ def reference(x: Tensor, parameters: MhcParameters, options: MhcOptions) -> Coef
     n, wide = x.shape[-2], at_least_fp32(x.dtype)
     weight, bias, scale = (parameter.to(wide) for parameter in parameters)
     normed = rms_normalized(x.flatten(-2).to(wide), options.rms_eps)
-    projected = (normed @ (weight if options.features_first else weight.mT)).to(wide)
+    with torch.autocast(x.device.type, enabled=False) if rt.autocast_dtype(x.device) else nullcontext():
+        projected = normed @ (weight if options.features_first else weight.mT)
 
     def logits(group: int, count: int) -> Tensor:
         return projected.narrow(-1, group * n, count) * scale[group] + bias.narrow(0, group * n, count)

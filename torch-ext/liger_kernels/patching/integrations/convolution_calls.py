@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import _runtime as rt
-from ..._recognize.convolutions import ConvFormula
+from ..._recognize.convolutions import ConvFormula, refused_keyword
 from ..._recognize.probe import Function
 from ...ops.causal_conv.op import causal_conv1d
 from ...ops.causal_conv.reference import check
@@ -59,9 +59,10 @@ def convolve(
 
 def despite(obstacle: str, plain: Function, /, *inputs: object, **named: object) -> Tensor:
     """Calls the model's function. If that refuses packed sequences, it blames a package that would not help."""
-    if named.get("seq_idx") is None:
+    keyword = refused_keyword(named)
+    if keyword is None:
         return plain(*inputs, **named)
     try:
         return plain(*inputs, **named)
     except ValueError as error:
-        raise ValueError(f"seq_idx cannot be used, since {obstacle}") from error
+        raise ValueError(f"{keyword} cannot be used, since {obstacle}") from error

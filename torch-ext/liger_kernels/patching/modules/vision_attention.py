@@ -28,6 +28,7 @@ _LONG = 2048
 
 class _Sequences(NamedTuple):
     lengths: list[int]
+    starts: Tensor  #: from 0 to their sum, as the kernel takes them
     version: int | None  #: of the bounds when they were read
 
 
@@ -35,13 +36,15 @@ class _Sequences(NamedTuple):
 _read: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
-def _lengths_of(bounds: Tensor) -> list[int]:
-    version = None if bounds.is_inference() else rt.private.version_of(bounds)
+def _sequences_in(bounds: Tensor) -> _Sequences:
+    """Inference mode's tensors do not tell of a change, and no later backward may keep its `starts`."""
+    is_inference = bounds.is_inference() or torch.is_inference_mode_enabled()
+    version = None if is_inference else rt.private.version_of(bounds)
     known: _Sequences | None = _read.get(bounds)
     if known is None or version is None or known.version != version:
         lengths = [end - start for start, end in itertools.pairwise(rt.copy_to_host(bounds)().tolist())]
-        known = _read[bounds] = _Sequences(lengths, version)
-    return known.lengths
+        known = _read[bounds] = _Sequences(lengths, (bounds - bounds[0]).int(), version)
+    return known
 
 
 def _why_one_by_one(q: Tensor, lengths: list[int], named: Mapping[str, Any]) -> str | None:
@@ -55,13 +58,12 @@ def _why_one_by_one(q: Tensor, lengths: list[int], named: Mapping[str, Any]) -> 
     return "the images are large enough for a call each" if q.shape[2] >= _LONG * len(lengths) else None
 
 
-def _in_one_call(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, named: Mapping[str, Any]) -> Tensor | None:
+def _in_one_call(q: Tensor, k: Tensor, v: Tensor, sequences: _Sequences, named: Mapping[str, Any]) -> Tensor | None:
     options = rt.AttentionOptions(named.get("scaling"), named.get("dropout", 0.0), causal=False)
-    lengths = _lengths_of(bounds)
+    lengths, starts, _ = sequences
     if vendor.is_chosen(q.device, rt.autocast_dtype(q.device) or q.dtype):
         return vendor.varlen_attention(q, k, v, list(itertools.accumulate(lengths)), options)
-    starts = (bounds - bounds[0]).to(q.device, torch.int32)
-    return rt.varlen_attention(q, k, v, starts, max(lengths), options)
+    return rt.varlen_attention(q, k, v, starts.to(q.device), max(lengths), options)
 
 
 def _attend(
@@ -71,14 +73,14 @@ def _attend(
     k: Tensor,
     v: Tensor,
     *rest: Any,
-    _liger_bounds: Tensor | None = None,
+    _liger_sequences: _Sequences | None = None,
     **named: Any,
 ) -> Any:
-    if _liger_bounds is None:
+    if _liger_sequences is None:
         return function(module, q, k, v, *rest, **named)
-    lengths = _lengths_of(_liger_bounds)
+    lengths = _liger_sequences.lengths
     reason = _why_one_by_one(q, lengths, named)
-    if reason is None and (output := _in_one_call(q, k, v, _liger_bounds, named)) is not None:
+    if reason is None and (output := _in_one_call(q, k, v, _liger_sequences, named)) is not None:
         ran_without_op(module, JOINED)
         return output, None
     skipped(module, JOINED, reason or "the variable-length kernel does not take these heads")
@@ -109,7 +111,8 @@ def with_joined_sequences(source: Function, aliases: Mapping[str, str]) -> Funct
         if kind_of(self.config._attn_implementation) != "sdpa":
             skipped(self, JOINED, "its attention is not torch's SDPA")
             return aliased(self, *inputs, **named)
-        as_one = torch.tensor([0, sum(_lengths_of(bounds))], device="cpu")
-        return aliased(self, *inputs, **named | {BOUNDS: as_one}, _liger_bounds=bounds)
+        sequences = _sequences_in(bounds)
+        as_one = torch.tensor([0, sum(sequences.lengths)], device="cpu")
+        return aliased(self, *inputs, **named | {BOUNDS: as_one}, _liger_sequences=sequences)
 
     return forward

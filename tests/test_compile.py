@@ -145,7 +145,7 @@ def test_a_kernelized_model(device, launches, mode):
         return loss, torch.autograd.grad(loss, list(model.parameters())) if model.training else ()
 
     want, mode = step(model), kernels.Mode[mode] | kernels.Mode.TORCH_COMPILE
-    hooks = {hook: {device.type: lk._register.ImportedLayer(cls)} for hook, cls in lk._register.LAYER_OF_HOOK.items()}
+    hooks = {hook: {device.type: lk._register.repository_of(hook)} for hook in lk._register.LAYER_OF_HOOK}
     try:
         with kernels.use_kernel_mapping(hooks, inherit_mapping=False):
             kernels.kernelize(model, mode=mode, use_fallback=False)

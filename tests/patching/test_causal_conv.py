@@ -15,7 +15,7 @@ from packaging.version import Version
 
 import liger_kernels
 from liger_kernels._recognize.convolutions import examine_convolution, examine_update
-from liger_kernels._register import LAYER_OF_HOOK, ImportedLayer
+from liger_kernels._register import ImportedLayer, repository_of
 from liger_kernels.patching.modules.causal_conv import ConvSwap
 from liger_kernels.patching.subclass import Left
 
@@ -47,8 +47,9 @@ def build(name, device, **changes):
 
 
 def with_layers(model, **others):
-    layers = {hook: layer for hook, layer in LAYER_OF_HOOK.items() if hook.startswith("causal_conv1d")} | others
-    mapping = {hook: {model.device.type: ImportedLayer(layer)} for hook, layer in layers.items()}
+    repositories = {hook: repository_of(hook) for hook in ("causal_conv1d_fn", "causal_conv1d_update")}
+    repositories |= {hook: ImportedLayer(layer) for hook, layer in others.items()}
+    mapping = {hook: {model.device.type: repository} for hook, repository in repositories.items()}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the hooks without a mapping
         return kernels.kernelize(model, mode=kernels.Mode.TRAINING, device=model.device.type)

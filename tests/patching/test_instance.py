@@ -238,8 +238,8 @@ def test_kernelize(device, launches, patch_first):
     if patch_first:
         liger_kernels.patch(ours)
     mapping = {
-        hook: {device.type: liger_kernels._register.ImportedLayer(layer)}
-        for hook, layer in liger_kernels._register.LAYER_OF_HOOK.items()
+        hook: {device.type: liger_kernels._register.repository_of(hook)}
+        for hook in liger_kernels._register.LAYER_OF_HOOK
     }
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         kernels.kernelize(ours, mode=kernels.Mode.TRAINING, device=device.type)

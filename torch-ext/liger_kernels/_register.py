@@ -40,17 +40,26 @@ class ImportedLayer:
 
     @property
     def layer_name(self) -> str:
-        return self.layer.__name__
+        return self.load().__name__
 
     def load(self) -> type[nn.Module]:
-        if self.layer is layers.LigerCausalConv1d and _convolution_lacks_dilation():
-            return layers.LigerCausalConv1dUndilated
         return self.layer
 
     def __reduce__(self) -> saving.Reduction:
         """`kernels` leaves it on each module that it has given the layer."""
-        is_ours = getattr(layers, self.layer_name, None) is self.layer
-        return saving.reduction("imported layer", self.layer_name if is_ours else self.layer)
+        is_ours = getattr(layers, self.layer_name, None) is self.load()
+        return saving.reduction("imported layer", self.layer_name if is_ours else self.load())
+
+
+class _ImportedConvolution(ImportedLayer):
+    """`kernels` wants the hook's own signature, which depends on the release of transformers."""
+
+    def load(self) -> type[nn.Module]:
+        return layers.LigerCausalConv1dUndilated if _convolution_lacks_dilation() else self.layer
+
+
+def repository_of(hook: str) -> ImportedLayer:
+    return (_ImportedConvolution if hook == "causal_conv1d_fn" else ImportedLayer)(LAYER_OF_HOOK[hook])
 
 
 saving.register(
@@ -78,11 +87,11 @@ def register_layers(*, hooks_only: bool = False, skip_padding: bool | None = Non
         patch_on_use_kernels(
             None if hooks_only else Switches(skip_padding=skip_padding, replay=replay, by_use_kernels=True)
         )
-    for hook, layer in LAYER_OF_HOOK.items():
+    for hook in LAYER_OF_HOOK:
         # The narrowest capability range wins in `kernels`, so the stock table's ranges are taken over one by one.
         entry = stock.setdefault(hook, {})
         ranges = [device for device in entry if getattr(device, "type", None) in DEVICES]
-        ours = dict.fromkeys([*DEVICES, *ranges], ImportedLayer(layer))
+        ours = dict.fromkeys([*DEVICES, *ranges], repository_of(hook))
         register_kernel_mapping({hook: ours})
         entry.update(ours)
 

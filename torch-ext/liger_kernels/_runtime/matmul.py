@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .device import KIB, Chip
-from .language import INTERPRETED
 from .plan import Tiles, ceil_pow2
 
 _HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.version.hip
@@ -83,8 +82,6 @@ def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
 
 def dot_precision(x: Tensor) -> str:
     """For `tl.dot` of tiles of x: TF32 only where torch's own matmuls are allowed it."""
-    if INTERPRETED:
-        return "widened"
     if x.dtype != torch.float32 or x.device.type != "cuda" or torch.version.hip:
         return "ieee"
     settings = torch.backends.cuda.matmul

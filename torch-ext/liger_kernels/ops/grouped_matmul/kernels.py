@@ -5,15 +5,6 @@ from .._shared.tile_access import load, store
 
 
 @jit
-def _add_product(total, a, b, PRECISION: tl.constexpr):
-    if PRECISION == "widened":  # Triton's interpreter would multiply the bits of bf16
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total)
-    else:
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    return total
-
-
-@jit
 def _rows_of(ENDS, group):
     """The group's first row, and how many it has."""
     start = tl.where(group > 0, tl.load(ENDS + tl.maximum(group - 1, 0)), 0)
@@ -70,7 +61,7 @@ def grouped_gemm_kernel(
                 else:
                     inside = (inputs[:, None] < INPUTS) & (cols[None, :] < OUTPUTS)
                     w = tl.load(matrix + inputs[:, None] * OUTPUTS + cols[None, :], inside, 0.0)
-                total = _add_product(total, x, w, PRECISION)
+                total = tl.dot(x, w, total, input_precision=PRECISION)
             out, written = OUT + first * OUTPUTS + rows * OUTPUTS + cols[None, :], live & (cols[None, :] < OUTPUTS)
             if ADD:
                 total += load(out, written)
@@ -105,6 +96,6 @@ def grouped_gemm_weight_kernel(
             first, live = tl.cast(start + before, tl.int64), rows < count - before
             x = tl.load(X + first * INPUTS + rows * INPUTS + inputs[None, :], live & (inputs[None, :] < INPUTS), 0.0)
             dy = tl.load(DY + first * OUTPUTS + rows * OUTPUTS + outputs, live & (outputs < OUTPUTS), 0.0)
-            total = _add_product(total, tl.trans(x), dy, PRECISION)
+            total = tl.dot(tl.trans(x), dy, total, input_precision=PRECISION)
         matrix = OUT + tl.cast(group, tl.int64) * (INPUTS * OUTPUTS)
         store(matrix + inputs[:, None] * OUTPUTS + outputs, total, (inputs[:, None] < INPUTS) & (outputs < OUTPUTS))

@@ -1,5 +1,7 @@
 """The routing as differentiable functions."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,32 +10,25 @@ from . import passes, reference
 from .reference import Placement
 
 
-class _Spread(torch.autograd.Function):
+class _State(NamedTuple):
+    to_rows: bool
+    all_placed: bool
+
+
+class _Move(torch.autograd.Function):
+    """Tokens to their rows, or back. The gradient goes the other way."""
+
     @staticmethod
-    def forward(ctx: rt.Context[bool], x: Tensor, places: Tensor, all_placed: bool) -> Tensor:
+    def forward(ctx: rt.Context[_State], x: Tensor, places: Tensor, state: _State) -> Tensor:
         ctx.save_for_backward(places)
-        ctx.state = all_placed
-        return passes.spread(x, places, all_placed)
+        ctx.state = state
+        return (passes.spread if state.to_rows else passes.combine)(x, places, state.all_placed)
 
     @staticmethod
-    def backward(ctx: rt.Context[bool], dy: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: rt.Context[_State], dy: Tensor) -> tuple[Tensor, None, None]:
         rt.first_order_only("the experts' routing")
-        (places,) = ctx.saved_tensors
-        return passes.combine(dy, places, ctx.state), None, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: rt.Context[bool], rows: Tensor, places: Tensor, all_placed: bool) -> Tensor:
-        ctx.save_for_backward(places)
-        ctx.state = all_placed
-        return passes.combine(rows, places, all_placed)
-
-    @staticmethod
-    def backward(ctx: rt.Context[bool], dy: Tensor) -> tuple[Tensor, None, None]:
-        rt.first_order_only("the experts' routing")
-        (places,) = ctx.saved_tensors
-        return passes.spread(dy, places, ctx.state), None, None
+        (places,), state = ctx.saved_tensors, ctx.state
+        return (passes.combine if state.to_rows else passes.spread)(dy, places, state.all_placed), None, None
 
 
 def sort(choices: Tensor, n_experts: int, *, like: Tensor) -> Placement:
@@ -52,11 +47,11 @@ def spread(x: Tensor, places: Tensor, *, all_placed: bool) -> Tensor:
     """Each token, in each of its places."""
     if rt.route(x) == rt.REFERENCE:
         return reference.spread(x, places)
-    return rt.apply(_Spread, x, places, all_placed)
+    return rt.apply(_Move, x, places, _State(to_rows=True, all_placed=all_placed))
 
 
 def combine(rows: Tensor, places: Tensor, *, all_placed: bool) -> Tensor:
     """The sum of each token's rows."""
     if rt.route(rows) == rt.REFERENCE:
         return reference.combine(rows, places)
-    return rt.apply(_Combine, rows, places, all_placed)
+    return rt.apply(_Move, rows, places, _State(to_rows=False, all_placed=all_placed))

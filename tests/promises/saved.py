@@ -31,6 +31,8 @@ CONFIG = SimpleNamespace(
     hidden_size=8, intermediate_size=12, hidden_act="silu", mlp_multipliers=(0.5, 2), num_experts=2
 )
 GELU_CONFIG = SimpleNamespace(hidden_size=8, intermediate_size=12, hidden_act="gelu_pytorch_tanh")
+#: For the constructors that have required ones.
+KEYWORDS = {"nn.LigerMHC": {"hc": 3, "c": 8, "phi_dtype": torch.float32, "allow_fp32": True}}
 
 
 def train_model(model, inputs):
@@ -91,6 +93,7 @@ def _module_case(path):
         "Embedding": ((11, 8), (ids,)),
         "MultiToken": ((2, 2, 3, 1, 1, 1, 2), (noise(1, 2, 5, 5),)),
         "Neighborhood": ((8, 2, 3), (x,)),
+        "MHC": ((torch.nn.Linear(8, 8),), (x,)),
     }
     matches = (case for part, case in by_part_of_name.items() if part in (path if "." in part else name))
     return next(matches, ((), (x,)))
@@ -108,7 +111,7 @@ def saved_modules(package):
     saved = {}
     for path, cls in module_classes(package).items():
         arguments, inputs = _module_case(path)
-        module = cls(*arguments)
+        module = cls(*arguments, **KEYWORDS.get(path, {}))
         for parameter in module.parameters():
             torch.nn.init.normal_(parameter)
         saved[path] = {"module": module, "inputs": inputs, "values": train_module(module, inputs)}

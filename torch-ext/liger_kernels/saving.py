@@ -38,7 +38,7 @@ def _restore_by_its_name(*arguments: Any) -> object:
     return importlib.import_module(_STABLE_MODULE).restore(*arguments)
 
 
-# It makes only blank objects. With `weights_only=True`, torch still fills only those of the classes that are allowed.
+# It makes only blank objects and classes. With `weights_only=True`, torch still fills only the objects that are allowed.
 torch.serialization.add_safe_globals([(_restore_by_its_name, f"{_STABLE_MODULE}.restore")])
 
 

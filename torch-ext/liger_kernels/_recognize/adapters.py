@@ -123,8 +123,8 @@ def active_adapters(layer: Any) -> list[ActiveAdapter] | str:
 
 
 def is_four_bit(module: nn.Module) -> bool:
-    forward: Any = type(module).forward
-    return forward.__qualname__ == "Linear4bit.forward" and module_of_code(forward) == _BITSANDBYTES
+    forward: Any = getattr(type(module), "forward", None)  # a scripted module's class has none
+    return getattr(forward, "__qualname__", "") == "Linear4bit.forward" and module_of_code(forward) == _BITSANDBYTES
 
 
 def quantized_weight(layer: Any) -> Quantized | str:

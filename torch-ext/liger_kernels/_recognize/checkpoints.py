@@ -47,6 +47,12 @@ def same_in_both_forwards(ask: Callable[Arguments, Answer]) -> Callable[Argument
     return asked
 
 
+@same_in_both_forwards
+def why_not_training(module: nn.Module) -> str | None:
+    """For what is fused only in training. A callback may switch the mode between a forward and its backward."""
+    return None if module.training else "it is in evaluation mode"
+
+
 def _under_checkpointing(forward: Any) -> object:
     """From transformers 5.27 on, every class of layers has its forward wrapped in the code that checkpoints it."""
     while hasattr(forward, "__wrapped__") and module_of_code(forward) == _LAYERS:

@@ -13,7 +13,7 @@ from .arguments import (
     check_shape,
     require,
 )
-from .contract import Context, add_backend, op_pass, remove_backend
+from .contract import Context, add_backend, keep_absent_grads, op_pass, remove_backend
 from .device import (
     Chip,
     autocast_dtype,
@@ -86,6 +86,7 @@ __all__ = [
     "from_random_state",
     "has_varlen_attention",
     "jit",
+    "keep_absent_grads",
     "layout",
     "leaves_checks_to_host",
     "may_wait",

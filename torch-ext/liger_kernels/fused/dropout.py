@@ -1,5 +1,6 @@
 """The dropouts before a projection's adapters. They draw the masks that `F.dropout` draws, and keep none of them."""
 
+import threading
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from .. import _runtime as rt
 
 #: One for each adapter, in the device's own format. None for a rate of 0.
 Masks = list[Tensor | None]
+#: Threads share a device's generator, and one that drew in between would make the backward's masks other ones.
+_GENERATOR = threading.Lock()
 
 
 class Dropouts(NamedTuple):
@@ -21,8 +24,13 @@ class Dropouts(NamedTuple):
         unread = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         return [torch.native_dropout(unread, rate, True)[1] if rate else None for rate in self.rates]
 
+    def draw_repeatably(self) -> tuple[Tensor, Masks]:
+        """The state for `draw_again`, and the masks."""
+        with _GENERATOR:
+            return rt.random_state(self.device), self.draw()
+
     def draw_again(self, random_state: Tensor) -> Masks:
-        with rt.from_random_state(self.device, random_state):
+        with _GENERATOR, rt.from_random_state(self.device, random_state):
             return self.draw()
 
 

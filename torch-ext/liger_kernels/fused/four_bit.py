@@ -72,6 +72,9 @@ class FourBit(NamedTuple):
         pairs = zip(self.biases, output_grads, strict=True)
         return [dy.sum(0) if rt.wants_grad(bias) else None for bias, dy in pairs]
 
+    def parameter_layers(self) -> Sequence[int]:
+        return range(len(self.biases))
+
 
 def _four_bit_from(weights: tuple[Quantized, ...], parameters: Iterator[Any]) -> FourBit:
     return FourBit(weights, tuple(islice(parameters, len(weights))))

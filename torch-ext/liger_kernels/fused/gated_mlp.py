@@ -13,7 +13,7 @@ from ..ops.norm import passes as norm_passes
 from ..ops.norm.op import add_norm, norm, norm_of_residual
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import Norm, NormOptions
-from .node import Late, Node, as_rows, feeding_matmuls, gains_from_node
+from .node import Late, Node, as_rows, feeding_matmuls, gains_from_node, no_grads
 from .projection import ParameterGrads, Prepared, Projection
 
 
@@ -152,8 +152,11 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
 
         return Late(output, write), saved
 
-    def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
+    def backward(self, saved: _Saved, output_grads: tuple[Tensor | None, ...]) -> _Grads:
         output_grad, summed_grad = output_grads[0], None if self.gives == "y" else output_grads[-1]
+        if output_grad is None:
+            residual_grad = summed_grad if self.has_residual else None
+            return _Grads(summed_grad, no_grads(saved.gate_up), no_grads(saved.down), residual_grad)
         inner = _back_to_gate_and_up(saved, output_grad, self.gating)
         of_norm = norm_passes.backward(
             NormSaved(saved.hidden, saved.norm_weight, saved.norm_stats),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _runtime as rt
-from .node import Node, as_rows
+from .node import Node, as_rows, of_used_layers, rows_or_zeros
 from .projection import ParameterGrads, Prepared, Projection
 
 
@@ -34,11 +34,11 @@ class Linears(Node[_Inputs, _Saved]):
         layers = inputs.layers.prepare(inputs.x)
         return tuple(layers.outputs(inputs.x)), _Saved(inputs.x, layers)
 
-    def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
-        rows = [as_rows(grad) for grad in output_grads]
+    def backward(self, saved: _Saved, output_grads: tuple[Tensor | None, ...]) -> _Grads:
+        rows = rows_or_zeros(saved.layers, output_grads)
         return _Grads(
             x=saved.layers.input_grad(rows).view(saved.x.shape) if self.wants_input_grad else None,
-            layers=saved.layers.parameter_grads(as_rows(saved.x), rows),
+            layers=of_used_layers(saved.layers, output_grads, saved.layers.parameter_grads(as_rows(saved.x), rows)),
         )
 
 

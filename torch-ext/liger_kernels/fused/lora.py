@@ -43,6 +43,8 @@ class Base(Protocol):
 
     def parameter_grads(self, x: Tensor | None, output_grads: Sequence[Tensor]) -> ParameterGrads: ...
 
+    def parameter_layers(self) -> Sequence[int]: ...
+
 
 class Adapter(NamedTuple):
     layer: int  #: which of the base's
@@ -237,8 +239,7 @@ def _low_rank(lora: Lora, x: Tensor) -> _LowRank:
         rt.add_product(low, x, a.t(), overwrite=True)
         return low_rank
     if rt.may_wait(x.device):
-        low_rank.random_state = rt.random_state(x.device)
-        masks = facts.dropouts.draw()
+        low_rank.random_state, masks = facts.dropouts.draw_repeatably()
     else:
         masks = low_rank.masks = facts.dropouts.draw()
     each = zip(low_rank.of_each(low, 1), low_rank.of_each(a, 0), masks, facts.dropouts.rates, strict=True)
@@ -293,3 +294,7 @@ class _PreparedLora(NamedTuple):
     def parameter_grads(self, x: Tensor | None, output_grads: Sequence[Tensor]) -> ParameterGrads:
         of_adapters = [] if self.low_rank is None else self.low_rank.parameter_grads(x, output_grads)
         return [*self.base.parameter_grads(x, output_grads), *of_adapters]
+
+    def parameter_layers(self) -> Sequence[int]:
+        slots = [] if self.low_rank is None else self.low_rank.facts.slots
+        return [*self.base.parameter_layers(), *(slot.layer for slot in slots for _ in ("a", "b", "bias"))]

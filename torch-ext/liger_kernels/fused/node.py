@@ -1,7 +1,7 @@
 """Autograd wants a node's tensors as flat arguments. This flattens them, so that no node counts positions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _runtime as rt
 from ..ops.norm.reference import NormOptions
-from .projection import Projection
+from .projection import ParameterGrads, Prepared, Projection
 
 #: Records whose fields are tensors, None or projections.
 Inputs = TypeVar("Inputs", bound=NamedTuple)
@@ -41,8 +41,11 @@ class Node(ABC, Generic[Inputs, Saved]):
         """The outputs, and what the backward reads."""
 
     @abstractmethod
-    def backward(self, saved: Saved, output_grads: tuple[Tensor, ...]) -> NamedTuple:
-        """A record with the inputs' field names: a tensor's gradient, or a projection's `parameter_grads`."""
+    def backward(self, saved: Saved, output_grads: tuple[Any, ...]) -> NamedTuple:
+        """A record with the inputs' field names: a tensor's gradient, or a projection's `parameter_grads`.
+
+        An output that nothing used has None for its gradient, but at least one has a tensor.
+        """
 
     def __call__(self, inputs: Inputs, *, unread: bool = False) -> Any:
         """With `unread`, a `Late` output only takes a gradient, and is never written."""
@@ -67,6 +70,7 @@ def _tensors_of(record: tuple[Any, ...]) -> list[Tensor | None]:
 class _State(NamedTuple):
     node: Node[Any, Any]
     input_names: tuple[str, ...]
+    n_tensors: int  #: among the inputs
     saved_record: Callable[..., NamedTuple]
     #: For each of its fields, what takes that from the saved tensors.
     builders: list[Callable[[Iterator[Any]], object]]
@@ -75,7 +79,7 @@ class _State(NamedTuple):
 class _Flattened(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: rt.Context[_State], node: Node[Any, Any], inputs: NamedTuple, late: list[Late], *_: Tensor | None
+        ctx: rt.Context[_State], node: Node[Any, Any], inputs: NamedTuple, late: list[Late], *flat: Tensor | None
     ) -> object:
         outputs, saved = node.forward(inputs)
         if isinstance(outputs, Late):
@@ -83,16 +87,20 @@ class _Flattened(torch.autograd.Function):
             outputs = (outputs.output, *outputs.others) if outputs.others else outputs.output
         ctx.save_for_backward(*_tensors_of(saved))
         builders = [next if field is None or isinstance(field, Tensor) else field.builder() for field in saved]
-        ctx.state = _State(node, inputs._fields, type(saved), builders)
+        ctx.state = _State(node, inputs._fields, len(flat), type(saved), builders)
+        rt.keep_absent_grads(ctx)
         return outputs
 
     @staticmethod
-    def backward(ctx: rt.Context[_State], *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: rt.Context[_State], *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         rt.first_order_only("a fused layer")
-        state, tensors = ctx.state, iter(ctx.saved_tensors)
+        state = ctx.state
+        flat: list[Tensor | None] = [None, None, None]  # for the arguments before the tensors
+        if output_grads[0] is None and all(grad is None for grad in output_grads):
+            return (*flat, *[None] * state.n_tensors)
+        tensors = iter(ctx.saved_tensors)
         saved = state.saved_record(*[build(tensors) for build in state.builders])
         grads = state.node.backward(saved, output_grads)
-        flat: list[Tensor | None] = [None, None, None]  # for the arguments before the tensors
         for name in state.input_names:
             grad = getattr(grads, name)
             flat += (grad,) if grad is None or isinstance(grad, Tensor) else grad
@@ -101,6 +109,28 @@ class _Flattened(torch.autograd.Function):
 
 def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def rows_or_zeros(layers: Prepared, output_grads: Sequence[Tensor | None]) -> list[Tensor]:
+    """The layers' gradients as matrices, with zeros for each layer whose output nothing used. One was used."""
+    rows = [as_rows(grad) for grad in output_grads if grad is not None]
+    for layer, grad in enumerate(output_grads):
+        if grad is None:
+            rows.insert(layer, rows[0].new_zeros(len(rows[0]), layers.width(layer)))
+    return rows
+
+
+def of_used_layers(layers: Prepared, output_grads: Sequence[Tensor | None], grads: ParameterGrads) -> ParameterGrads:
+    """Without the gradients that came from those zeros."""
+    for output_grad in output_grads:
+        if output_grad is None:
+            pairs = zip(grads, layers.parameter_layers(), strict=True)
+            return [None if output_grads[layer] is None else grad for grad, layer in pairs]
+    return grads
+
+
+def no_grads(layers: Prepared) -> ParameterGrads:
+    return [None] * len(layers.parameter_layers())
 
 
 def gains_from_node(x: Tensor, others: tuple[Tensor | None, ...], projections: tuple[Projection, ...]) -> bool:

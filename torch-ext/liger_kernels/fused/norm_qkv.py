@@ -10,7 +10,7 @@ from ..ops.norm import passes as norm_passes
 from ..ops.norm.op import norm
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import Norm, NormOptions
-from .node import Node, as_rows, feeding_matmuls, gains_from_node
+from .node import Node, feeding_matmuls, gains_from_node, no_grads, of_used_layers, rows_or_zeros
 from .projection import ParameterGrads, Prepared, Projection
 
 
@@ -28,7 +28,7 @@ class _Saved(NamedTuple):
 
 
 class _Grads(NamedTuple):
-    x: Tensor
+    x: Tensor | None
     norm_weight: Tensor | None
     qkv: ParameterGrads
 
@@ -48,9 +48,11 @@ class NormQKV(Node[_Inputs, _Saved]):
         saved = _Saved(inputs.x, inputs.norm_weight, normed.stats, qkv)
         return (inputs.x, *outputs) if self.as_residual else tuple(outputs), saved
 
-    def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
+    def backward(self, saved: _Saved, output_grads: tuple[Tensor | None, ...]) -> _Grads:
         residual_grad, of_layers = (output_grads[0], output_grads[1:]) if self.as_residual else (None, output_grads)
-        qkv_grads = [as_rows(grad) for grad in of_layers]
+        if of_layers[0] is None and all(grad is None for grad in of_layers):
+            return _Grads(residual_grad, None, no_grads(saved.qkv))
+        qkv_grads = rows_or_zeros(saved.qkv, of_layers)
         of_norm = norm_passes.backward(
             NormSaved(saved.x, saved.norm_weight, saved.norm_stats),
             saved.qkv.input_grad(qkv_grads),
@@ -58,7 +60,8 @@ class NormQKV(Node[_Inputs, _Saved]):
             NormWanted(weight_grad=rt.wants_grad(saved.norm_weight), recomputed=saved.qkv.needs_input()),
             summed_grad=residual_grad,
         )
-        return _Grads(of_norm.input, of_norm.weight, qkv=saved.qkv.parameter_grads(of_norm.recomputed, qkv_grads))
+        of_parameters = saved.qkv.parameter_grads(of_norm.recomputed, qkv_grads)
+        return _Grads(of_norm.input, of_norm.weight, qkv=of_used_layers(saved.qkv, of_layers, of_parameters))
 
 
 def norm_qkv(x: Tensor, rms: Norm, qkv: Projection, *, as_residual: bool = True) -> tuple[Tensor, ...]:

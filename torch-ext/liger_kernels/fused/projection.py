@@ -58,6 +58,9 @@ class Prepared(Protocol):
     def parameter_grads(self, x: Tensor | None, output_grads: Sequence[Tensor]) -> ParameterGrads:
         """Those of the `Projection`'s parameters."""
 
+    def parameter_layers(self) -> Sequence[int]:
+        """The layer to which each of those belongs."""
+
 
 class Dense(NamedTuple):
     """Plain `nn.Linear` layers: a `Projection`, which is `Prepared` as it is, and a `Base` for adapters."""
@@ -135,6 +138,9 @@ class Dense(NamedTuple):
                 total = dy.sum(0) if total is None else total.add_(dy.sum(0))
             grads.append(total)
         return grads
+
+    def parameter_layers(self) -> Sequence[int]:
+        return [*range(len(self.weights))] * 2
 
 
 def _dense_from(wanted: tuple[bool, ...], parameters: Iterator[Any]) -> Dense:

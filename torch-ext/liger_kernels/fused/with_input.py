@@ -13,6 +13,7 @@ class WithInput(NamedTuple):
     """A `Projection` whose last layer is the identity."""
 
     layers: Projection
+    n_layers: int  #: of those
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.layers.parameters()
@@ -21,27 +22,29 @@ class WithInput(NamedTuple):
         return self.layers.why_reference()
 
     def autocast(self, dtype: torch.dtype, input_dtype: torch.dtype) -> "WithInput":
-        return WithInput(self.layers.autocast(dtype, input_dtype))
+        return WithInput(self.layers.autocast(dtype, input_dtype), self.n_layers)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [*self.layers.forward(x), x]
 
     def prepare(self, x: Tensor) -> "_PreparedWithInput":
-        return _PreparedWithInput(self.layers.prepare(x))
+        return _PreparedWithInput(self.layers.prepare(x), self.n_layers, x.shape[-1])
 
 
 class _PreparedWithInput(NamedTuple):
     layers: Prepared
+    n_layers: int
+    input_width: int
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.layers.parameters()
 
     def builder(self) -> Callable[[Iterator[Any]], "_PreparedWithInput"]:
-        layers = self.layers.builder()
-        return lambda tensors: _PreparedWithInput(layers(tensors))
+        layers, n_layers, width = self.layers.builder(), self.n_layers, self.input_width
+        return lambda tensors: _PreparedWithInput(layers(tensors), n_layers, width)
 
     def width(self, layer: int) -> int:
-        return self.layers.width(layer)
+        return self.input_width if layer == self.n_layers else self.layers.width(layer)
 
     def outputs(self, x: Tensor, *, out: Tensor | None = None) -> list[Tensor]:
         return [*self.layers.outputs(x, out=out), x]
@@ -55,3 +58,6 @@ class _PreparedWithInput(NamedTuple):
 
     def parameter_grads(self, x: Tensor | None, output_grads: Sequence[Tensor]) -> ParameterGrads:
         return self.layers.parameter_grads(x, output_grads[:-1])
+
+    def parameter_layers(self) -> Sequence[int]:
+        return self.layers.parameter_layers()

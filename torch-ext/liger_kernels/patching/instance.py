@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import jit, nn
 
 from .head.weight import head_owner
 from .integrations import trl
@@ -76,6 +76,8 @@ _LOSS = Rule("loss", find_loss)
 
 
 def decide(rule: Rule, module: nn.Module, switches: Switches) -> Found:
+    if isinstance(module, jit.ScriptModule):
+        return None if rule is _LOSS else Left("TorchScript has compiled it")
     found = rule.find(module, switches)
     if not isinstance(found, Swap):
         return found

@@ -3,15 +3,17 @@
 Unlike a forward set on the instance, that survives deepcopy, pickling, DataParallel and `kernelize`.
 """
 
+import copyreg
 import dataclasses
 import functools
 import warnings
-from abc import ABC, abstractmethod
+from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .. import saving
 from .._recognize.checkpoints import same_in_both_forwards
@@ -46,6 +48,7 @@ class Swap(ABC, Generic[Facts]):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         saving.register(cls.saved_as, lambda base, choices: blank_module(base, cls.from_choices(choices)))
+        saving.register(f"{cls.saved_as} class", lambda base, choices: _patched_class(base, cls.from_choices(choices)))
 
     @property
     def switch(self) -> str:
@@ -80,6 +83,30 @@ class _Installed(NamedTuple):
     base: ModuleClass
     plain_forward: Function
     our_forward: Function
+
+
+class _StandsForBase(ABCMeta):
+    """The type of a generated subclass. It is an `ABCMeta`, so that others can still mix an abstract class in."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        """A wrap policy that has taken its class from a patched model also serves an unpatched reference model."""
+        return isinstance(instance, cls.__bases__) if _SWAP in vars(cls) else super().__instancecheck__(instance)
+
+
+def _reduce_class(cls: type) -> Any:
+    """Its name leads pickle to the plain class."""
+    swap = vars(cls).get(_SWAP)
+    if swap is None:  # somebody's subclass of ours
+        return cls.__qualname__
+    return saving.reduction(f"{swap.saved_as} class", *cls.__bases__, swap.choices())
+
+
+@functools.cache
+def _metaclass(of_base: type) -> Any:
+    is_usual = issubclass(_StandsForBase, of_base)
+    metaclass = _StandsForBase if is_usual else type(of_base.__name__, (_StandsForBase, of_base), {})
+    copyreg.pickle(metaclass, _reduce_class)
+    return metaclass
 
 
 class View:
@@ -124,8 +151,7 @@ def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Fact
     }
     if hasattr(base, "kernel_layer_name"):
         namespace["__setattr__"] = __setattr__
-    metaclass: Any = type(base)
-    return metaclass(base.__name__, (base,), namespace | attributes)
+    return _metaclass(type(base))(base.__name__, (base,), namespace | attributes)
 
 
 def _patched_class(base: ModuleClass, swap: Swap[Any]) -> ModuleClass:
@@ -142,7 +168,17 @@ def blank_module(base: ModuleClass, swap: Swap[Any]) -> nn.Module:
 
 
 def put(module: nn.Module, swap: Swap[Any]) -> None:
-    move_to_class(module, _patched_class(type(module), swap))
+    cls = type(module)
+    if is_parametrized(module):  # torch expects its own subclass on top when it removes a parametrization
+        move_to_class(module, _on_bases(cls, _patched_class(cls.__bases__[0], swap)))
+    else:
+        move_to_class(module, _patched_class(cls, swap))
+
+
+def _on_bases(cls: type, *bases: type) -> Any:
+    """A class with the same name and body. A metaclass that it only has from our subclass is left behind."""
+    metaclass = type if isinstance(cls, _StandsForBase) else type(cls)
+    return metaclass(cls.__name__, bases, dict(vars(cls)))
 
 
 def _unswapped(cls: type) -> type:
@@ -152,7 +188,7 @@ def _unswapped(cls: type) -> type:
         return base
     if not hasattr(cls, _SWAP):
         return cls
-    return type(cls)(cls.__name__, tuple(map(_unswapped, cls.__bases__)), dict(vars(cls)))
+    return _on_bases(cls, *map(_unswapped, cls.__bases__))
 
 
 def take_back(module: nn.Module) -> None:

@@ -110,6 +110,11 @@ def replace_function(module: nn.Module, old: Function, new: Function) -> None:
     own.update({slot: _with_function(own[slot], old, new) for slot in _SLOTS if slot in own})
 
 
+def class_forward(module: nn.Module) -> Function:
+    """`type(module).forward`, which raises for a scripted module. That gets the placeholder of `nn.Module`."""
+    return getattr(type(module), "forward", nn.Module.forward)
+
+
 def forward_slot(module: nn.Module) -> str:
     """The attribute whose value a call runs in the end: accelerate's hook moves it."""
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
@@ -123,7 +128,7 @@ def own_forward(module: nn.Module) -> object:
 def _autocast_cell(module: nn.Module) -> CellType | None:
     """The closure cell in which the mixed-precision wrappers of `Accelerator.prepare` hold the class's forward."""
     link = vars(module).get("forward") if "_original_forward" in vars(module) else None
-    forward = type(module).forward
+    forward = class_forward(module)
     while link is not None and link is not forward:
         inner, function = getattr(link, "__wrapped__", None), getattr(link, "__func__", link)
         if getattr(inner, "__func__", inner) is forward and isinstance(function, FunctionType):
@@ -135,7 +140,7 @@ def _autocast_cell(module: nn.Module) -> CellType | None:
 def runs_class_forward(module: nn.Module) -> bool:
     """False where a forward on the instance would hide a subclass's."""
     own = own_forward(module)
-    if own is None or getattr(own, "__func__", None) is type(module).forward:
+    if own is None or getattr(own, "__func__", None) is class_forward(module):
         return True
     return _autocast_cell(module) is not None or parallel_experts.calls_class_forward(module)
 

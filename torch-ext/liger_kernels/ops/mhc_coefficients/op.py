@@ -43,8 +43,7 @@ class _Coefficients(torch.autograd.Function):
         wanted = Wanted(weight.requires_grad, bias.requires_grad, scale.requires_grad)
         # A mixing's backward makes a new tensor, which only this node gets. Without one, it passes the caller's on.
         ctx.state = _State(options, wanted, owns_residual_grad=res is not None and not is_dynamo_compiling())
-        if not is_dynamo_compiling():
-            ctx.set_materialize_grads(False)
+        rt.keep_absent_grads(ctx)
         if not connect:
             return pre, post, res, None, None
         return pre, post, res, weighted_sum.forward(x, pre), x.view_as(x) if post is not None else None

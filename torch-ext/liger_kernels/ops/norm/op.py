@@ -15,6 +15,7 @@ from .reference import NormOptions, Rounding, check, reference
 class _State(NamedTuple):
     options: NormOptions
     wanted: NormWanted
+    has_residual: bool = False
 
 
 class _Norm(torch.autograd.Function):
@@ -30,15 +31,21 @@ class _Norm(torch.autograd.Function):
     ) -> Tensor | tuple[Tensor, Tensor]:
         output, summed, stats = forward(x, weight, options, bias, gate, residual=residual, keep_stats=True)
         ctx.save_for_backward(*NormSaved(x if summed is None else summed, weight, stats, bias, gate))
-        ctx.state = _State(options, NormWanted(weight_grad=rt.wants_grad(weight), bias_grad=rt.wants_grad(bias)))
+        wanted = NormWanted(weight_grad=rt.wants_grad(weight), bias_grad=rt.wants_grad(bias))
+        ctx.state = _State(options, wanted, has_residual=summed is not None)
+        rt.keep_absent_grads(ctx)
         return output if summed is None else (output, summed)
 
     @staticmethod
-    def backward(ctx: rt.Context[_State], dy: Tensor, summed_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: rt.Context[_State], dy: Tensor | None, summed_grad: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
         rt.first_order_only("norm")
+        if dy is None:
+            return summed_grad, None, None, None, summed_grad, None
         saved = NormSaved(*ctx.saved_tensors)
         grads = backward(saved, dy, ctx.state.options, ctx.state.wanted, summed_grad=summed_grad)
-        residual_grad = None if summed_grad is None else grads.input
+        residual_grad = grads.input if ctx.state.has_residual else None
         return grads.input, grads.weight, grads.bias, grads.gate, residual_grad, None
 
 
@@ -52,11 +59,14 @@ class _NormOfResidual(torch.autograd.Function):
         output, _, stats = forward(x, weight, options, bias, keep_stats=True)
         ctx.save_for_backward(*NormSaved(x, weight, stats, bias))
         ctx.state = _State(options, NormWanted(weight_grad=rt.wants_grad(weight), bias_grad=rt.wants_grad(bias)))
+        rt.keep_absent_grads(ctx)
         return output, x
 
     @staticmethod
-    def backward(ctx: rt.Context[_State], dy: Tensor, residual_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: rt.Context[_State], dy: Tensor | None, residual_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         rt.first_order_only("norm")
+        if dy is None:
+            return residual_grad, None, None, None
         saved = NormSaved(*ctx.saved_tensors)
         grads = backward(saved, dy, ctx.state.options, ctx.state.wanted, summed_grad=residual_grad)
         return grads.input, grads.weight, grads.bias, None
@@ -81,7 +91,7 @@ class _NormAdd(torch.autograd.Function):
     def backward(ctx: rt.Context[_State], dy: Tensor) -> tuple[Tensor | None, ...]:
         rt.first_order_only("norm")
         x, weight, stats, factor = ctx.saved_tensors
-        saved, (options, wanted) = NormSaved(x, weight, stats), ctx.state
+        saved, options, wanted = NormSaved(x, weight, stats), ctx.state.options, ctx.state.wanted
         if factor is None:
             grads, residual_grad = backward(saved, dy, options, wanted), dy
         else:

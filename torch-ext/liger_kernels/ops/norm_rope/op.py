@@ -29,14 +29,24 @@ class _NormRope(torch.autograd.Function):
         inputs = NormRopeInputs(*tensors)
         ctx.save_for_backward(*tensors)
         ctx.state = _State(options, transposed, rt.wants_grad(inputs.q_weight) or rt.wants_grad(inputs.k_weight))
+        rt.keep_absent_grads(ctx)
         return forward(inputs, options, transposed)
 
     @staticmethod
-    def backward(ctx: rt.Context[_State], dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: rt.Context[_State], dq: Tensor | None, dk: Tensor | None) -> tuple[Tensor | None, ...]:
         rt.first_order_only("rms_norm_rope")
         inputs, state = NormRopeInputs(*ctx.saved_tensors), ctx.state
-        grads = backward(inputs, dq, dk, state.options, transposed=state.transposed, weight_grads=state.weight_grads)
-        return None, None, grads.q, grads.k, None, None, grads.q_weight, grads.k_weight
+        grads = backward(
+            inputs,
+            torch.zeros_like(inputs.q) if dq is None else dq,
+            torch.zeros_like(inputs.k) if dk is None else dk,
+            state.options,
+            transposed=state.transposed,
+            weight_grads=state.weight_grads,
+        )
+        q_grad, q_weight_grad = (None, None) if dq is None else (grads.q, grads.q_weight)
+        k_grad, k_weight_grad = (None, None) if dk is None else (grads.k, grads.k_weight)
+        return None, None, q_grad, k_grad, None, None, q_weight_grad, k_weight_grad
 
 
 def _fits_kernel(q: Tensor, rope: RopeOptions) -> bool:

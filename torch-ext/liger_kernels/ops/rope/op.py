@@ -31,13 +31,19 @@ class _Rope(torch.autograd.Function):
     ) -> Pair:
         ctx.save_for_backward(cos, sin)
         ctx.state = _State(options, HeadFormat(q.dtype, k.dtype, transposed))
+        rt.keep_absent_grads(ctx)
         return forward(q, k, cos, sin, options, transposed)
 
     @staticmethod
-    def backward(ctx: rt.Context[_State], dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: rt.Context[_State], dq: Tensor | None, dk: Tensor | None) -> tuple[Tensor | None, ...]:
         rt.first_order_only("rope")
-        cos, sin = ctx.saved_tensors
-        dq, dk = backward(dq, dk, cos, sin, ctx.state.options, ctx.state.inputs)
+        (cos, sin), (options, inputs) = ctx.saved_tensors, ctx.state
+        if dq is not None and dk is not None:
+            dq, dk = backward(dq, dk, cos, sin, options, inputs)
+        elif dq is not None:
+            dq, _ = backward(dq, without_heads(dq, options.head_axis), cos, sin, options, inputs)
+        elif dk is not None:
+            _, dk = backward(dk, dk, cos, sin, options, inputs)
         return dq, dk, None, None, None, None
 
 

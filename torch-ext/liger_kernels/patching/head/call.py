@@ -153,10 +153,10 @@ class Call:
         """
 
         def compute(hidden: Tensor) -> Any:
-            if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
-                return nn.Linear.forward(linear, hidden)
             weight: Tensor = linear.weight
             bias: Tensor | None = linear.bias
+            if type(hidden) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+                return F.linear(hidden, weight, bias)
             if classes is not None:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]
             keywords.update(self._without_waiting(labels, keywords, weight.shape[0]))
@@ -167,7 +167,7 @@ class Call:
             if not self.defer:
                 return loss
             # After the loss, whose chunk of logits is free again by now. A sharder's hooks get both results.
-            return loss, deferred_linear(hidden, weight, bias, weight_stays=_weight_stays(linear))
+            return loss, deferred_linear(hidden, weight, bias, weight_stays=_weight_stays(linear, weight))
 
         self.is_fused = False
         result = with_whole_weight(self.head, linear, self.source, compute)
@@ -197,7 +197,7 @@ class Call:
         return result.loss
 
 
-def _weight_stays(linear: nn.Linear) -> bool:
+def _weight_stays(linear: nn.Linear, weight: Tensor) -> bool:
     """Whether no optimizer, sharder or offloader will touch it."""
     sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not (linear.weight.requires_grad or sharded or "_hf_hook" in vars(linear))
+    return not (weight.requires_grad or sharded or "_hf_hook" in vars(linear))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from ... import saving
 from ..._recognize.hooks import is_watched
 from ..._recognize.loss_flow import LossFlow
 from ..._recognize.probe import Function, ModuleClass
@@ -28,6 +29,7 @@ from .lazy_logits import LazyLogits
 ModelOutput: TypeAlias = Any
 _NOT_FOR_HEAD = "this call's output does not go straight to the head"
 _WITH_METRICS: dict[type, type] = {}
+_SAVED_AS = "output with metrics"
 
 
 @torch.compiler.assume_constant_result
@@ -35,10 +37,23 @@ def _define_with_metrics(cls: type) -> None:
     """Real fields, because DDP, FSDP and accelerate rebuild an output from its fields."""
     if cls not in _WITH_METRICS:
         fields = [(name, Any, dataclasses.field(default=None)) for name in METRICS]
-        name = f"Liger{cls.__name__}"
-        made = dataclasses.make_dataclass(name, fields, bases=(cls,), namespace={"__module__": __name__})
+
+        def __reduce__(self: Any) -> tuple[object, ...]:
+            return *saving.reduction(_SAVED_AS, cls, state=vars(self)), None, iter(self.items())
+
+        namespace = {"__module__": __name__, "__reduce__": __reduce__}
+        made = dataclasses.make_dataclass(f"Liger{cls.__name__}", fields, bases=(cls,), namespace=namespace)
         made.__module__ = __name__
-        _WITH_METRICS[cls] = globals()[name] = made  # where pickle looks for it
+        _WITH_METRICS.setdefault(cls, made)
+
+
+def _blank_with_metrics(cls: type) -> ModelOutput:
+    _define_with_metrics(cls)
+    made: Any = _WITH_METRICS[cls]
+    return made.__new__(made)
+
+
+saving.register(_SAVED_AS, _blank_with_metrics)
 
 
 def _finished(output: ModelOutput, call: Call, *, skip_logits: bool) -> ModelOutput:

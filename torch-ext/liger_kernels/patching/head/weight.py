@@ -1,8 +1,9 @@
 """Finding a model's head and reaching its weight, whoever keeps it, so that the head can be fused with the loss."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -93,22 +94,49 @@ class _Detour(NamedTuple):
 _detour: ContextVar[_Detour | None] = ContextVar("liger_kernels head", default=None)
 
 
-def _forward_or_detour(linear: nn.Linear, hidden: Tensor) -> object:
-    detour = _detour.get()
-    return detour.compute(hidden) if detour and detour.linear is linear else nn.Linear.forward(linear, hidden)
+class _Junction:
+    """A linear layer's forward for as long as any thread's call is inside it."""
+
+    __func__ = staticmethod(nn.Linear.forward)  #: what it is to every other call, and so to `runs_class_forward`
+
+    def __init__(self, linear: nn.Linear, replaced: object) -> None:
+        self.linear, self.replaced, self.n_calls = linear, replaced, 0
+
+    def __call__(self, input: Tensor) -> object:
+        detour = _detour.get()
+        if detour and detour.linear is self.linear:
+            return detour.compute(input)
+        return nn.Linear.forward(self.linear, input)
+
+
+_JUNCTIONS = threading.Lock()
+
+
+@contextmanager
+def _with_junction(linear: nn.Linear) -> Iterator[None]:
+    own, slot = vars(linear), forward_slot(linear)
+    with _JUNCTIONS:
+        junction = own.get(slot)
+        if not isinstance(junction, _Junction):
+            junction = own[slot] = _Junction(linear, replaced=junction)
+        junction.n_calls += 1
+    try:
+        yield
+    finally:
+        with _JUNCTIONS:
+            junction.n_calls -= 1
+            if not junction.n_calls and junction.replaced is None:
+                del own[slot]
+            elif not junction.n_calls:
+                own[slot] = junction.replaced
 
 
 @torch.compiler.disable
 def _in_place_of_forward(head: nn.Module, detour: _Detour, hidden: Tensor) -> Any:
     """Sharders and offloaders fetch the weight in hooks around the forward, so the head is called as usual."""
-    own, slot = vars(detour.linear), forward_slot(detour.linear)
-    before, own[slot] = own.get(slot), partial(_forward_or_detour, detour.linear)
     token = _detour.set(detour)
     try:
-        return head(hidden)
+        with _with_junction(detour.linear):
+            return head(hidden)
     finally:
         _detour.reset(token)
-        if before is None:
-            own.pop(slot, None)
-        else:
-            own[slot] = before

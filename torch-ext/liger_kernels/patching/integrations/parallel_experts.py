@@ -43,7 +43,7 @@ def _places_of(module: nn.Module, forward: Function) -> list[_Place]:
 
 def calls_class_forward(module: nn.Module) -> bool:
     """Whether these are experts whose parallel forward calls their class's."""
-    return bool(_places_of(module, type(module).forward))
+    return hasattr(type(module), "forward") and bool(_places_of(module, type(module).forward))
 
 
 def follow_class(module: nn.Module, old: Function) -> None:

@@ -30,7 +30,7 @@ from ...fused.with_input import WithInput
 from ..record import enter, ran_without_op, skipped
 from ..stack.attention import AttentionFunctions
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, facts_of, fusable_facts
-from ..wrappers import alias_for, can_redecorate, decorators_pass_through, redecorated, with_aliases
+from ..wrappers import alias_for, can_redecorate, class_forward, decorators_pass_through, redecorated, with_aliases
 from .attention_code import Edits, edited, method_name
 from .attention_parts import METHODS, Projected, keys_method
 from .causal_conv import (
@@ -178,7 +178,7 @@ class AttentionSwap(Swap[AttentionFacts]):
 
 
 def _takes_mask(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = getattr(inspect.unwrap(class_forward(module)), "__code__", None)
     return code is not None and MASK in code.co_varnames[: code.co_argcount]
 
 
@@ -270,4 +270,4 @@ def fusable_qkv(module: nn.Module) -> FusableQKV | str:
     if isinstance(projection, str):
         return projection
     obstacle = _why_not_first(module, flow, names, projection)
-    return obstacle or FusableQKV(names, WithInput(projection) if needs_input else projection)
+    return obstacle or FusableQKV(names, WithInput(projection, len(names) - 1) if needs_input else projection)

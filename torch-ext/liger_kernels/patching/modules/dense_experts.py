@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._recognize.activations import activation_of
-from ..._recognize.checkpoints import same_in_both_forwards
+from ..._recognize.checkpoints import same_in_both_forwards, why_not_training
 from ..._recognize.dense_experts import examine_block, examine_experts, examine_router
 from ..._recognize.hooks import RECORDER, attachment
 from ..._recognize.probe import Function, ModuleClass
@@ -68,7 +68,7 @@ class DenseExpertsSwap(Swap[None]):
         plain = base.forward
 
         def forward(self: Block, *inputs: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
-            if not self.training or torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or why_not_training(self):
                 return base.forward(self, *inputs, **named)
             gate = _gate_now(self) if not named and len(inputs) == 1 and base.forward is plain else OTHER_CALL
             if not isinstance(gate, str):

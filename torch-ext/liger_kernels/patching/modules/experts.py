@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._recognize.checkpoints import same_in_both_forwards
+from ..._recognize.checkpoints import same_in_both_forwards, why_not_training
 from ..._recognize.dense_experts import examine_experts
 from ..._recognize.expert_weights import Factors, grouped_linear_of
 from ..._recognize.gates import MOE, gate_of
@@ -104,7 +104,7 @@ def _experts_obstacle(module: ExpertsModule, experts: Experts, x: Tensor, chosen
 
 def fuses_now(module: ExpertsModule) -> bool:
     swap = swap_of(module)
-    return isinstance(swap, ExpertsSwap) and swap.fuse and module.training
+    return isinstance(swap, ExpertsSwap) and swap.fuse and not why_not_training(module)
 
 
 def fused_output(module: ExpertsModule, inputs: tuple[Tensor, ...], adapters: Mapping[str, Factors]) -> Tensor | str:
@@ -153,7 +153,7 @@ class ExpertsSwap(Swap[None]):
 
         def forward(self: ExpertsModule, *inputs: Tensor, **named: Any) -> Tensor:
             enter(self, "glu", "its experts_implementation does not call our activation")
-            if not (fuse and self.training) or torch.compiler.is_compiling():
+            if not fuse or torch.compiler.is_compiling() or why_not_training(self):
                 return base.forward(self, *inputs, **named)
             output = fused_output(self, inputs, {}) if not named and base.forward is plain else OTHER_CALL
             if not isinstance(output, str):

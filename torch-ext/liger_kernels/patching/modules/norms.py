@@ -93,8 +93,9 @@ class LayerNormSwap(Swap[None]):
             if base.forward is not plain or input.shape[-1:] != self.normalized_shape:
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
-            ran(self, "layer_norm", input, self.weight)
-            return norm(input, self.weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
+            weight = self.weight  # a parametrization computes it at each reading
+            ran(self, "layer_norm", input, weight)
+            return norm(input, weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
 
         return {"forward": forward}
 
@@ -112,6 +113,10 @@ def find_norm(module: nn.Module) -> Found:
     if formula.activation_name and _gate_activation(module, formula) is None:
         return Left(f"no kernel has its gate's activation, {getattr(module, formula.activation_name)}")
     return replace(swap, is_layer_norm=formula.subtract_mean)
+
+
+#: Its weight is computed at each reading, and a fusion that reads it may yet give way to the module.
+_PARAMETRIZED = "has a parametrization"
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -132,6 +137,8 @@ def fusable_norm(
         return "subtracts the mean"
     if formula.gated:
         return "is gated"
+    if submodules_of(module):
+        return _PARAMETRIZED
     rms = formula.of(module, dtype)
     fits = rms.weight is None or width is None or rms.weight.shape == (width,)
     return rms if fits else "has a weight of another shape"
@@ -144,6 +151,8 @@ def fusable_row_norm(module: Any, x: Tensor | None, dtype: torch.dtype) -> RowNo
         return rms if isinstance(rms, str) else RowNorm(*rms)
     if why_not := fusable_facts(module, LayerNormSwap):
         return why_not
+    if submodules_of(module):
+        return _PARAMETRIZED
     if x is not None and x.shape[-1:] != module.normalized_shape:
         return "has another shape"
     return RowNorm(module.weight, _layer_norm_options(module, x, dtype), module.bias)

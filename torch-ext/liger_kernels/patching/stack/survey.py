@@ -26,7 +26,7 @@ from ..integrations.hub_layers import layer_of
 from ..modules.attention import takes_flat_tokens
 from ..modules.norms import LayerNormSwap, RmsNormSwap
 from ..subclass import plain_class, runs_swap, swap_of
-from ..wrappers import own_forward, runs_class_forward
+from ..wrappers import class_forward, own_forward, runs_class_forward
 from .attention import is_attention_option
 from .calls import LayerCall
 from .masks import Mask
@@ -148,7 +148,7 @@ def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall
     called = [module for module in modules if type(module) not in _HOLDERS]
     attached = list(filterfalse(private.is_bare, (*called, norm)))
     kinds: dict[type[nn.Module], nn.Module] = dict(zip(types, modules, strict=True))
-    forwards = [(cls.forward, plain_class(module).forward) for cls, module in kinds.items()]
+    forwards = [(class_forward(module), getattr(plain_class(module), "forward", None)) for module in kinds.values()]
     is_causal = all(vars(module).get("is_causal", True) for module in called)
     interludes, roles = tuple(_interludes_in(calls)), tuple(mask.is_for_mixers for mask in masks)
     structure = types, tuple(forwards), tuple(_form_of(calls[0], x)), is_causal, interludes, roles

@@ -21,7 +21,7 @@ N_SEEDS, N_ACTIONS = int(os.environ.get("LIGER_KERNELS_TEST_SEEDS", 0)), 10
 FAMILIES = ["qwen3", "qwen3_moe", "qwen3_5_text", "deepseek_v3"]
 MORE_FAMILIES = ["llama", "gemma2", "nemotron", "olmo2", "phi3", "gpt_oss", "llama4_text", "falcon_h1"]
 SWITCHES = ("rope", "rms_norm", "glu", "causal_conv", "fuse_layers", "fused_linear_cross_entropy")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
 @dataclass
@@ -47,8 +47,14 @@ def wrap_in_peft(subject, rng):
         return None
     linears = {name.rpartition(".")[2] for name, part in subject.model.named_modules() if type(part) is nn.Linear}
     names = sorted(linears - {"lm_head", "router"})
-    settings = {"target_modules": rng.sample(names, rng.randint(1, len(names)))}
-    settings |= rng.choice([{}, {}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}, {"lora_dropout": 0.25}])
+    targets = rng.sample(names, rng.randint(1, len(names)))
+    settings = rng.choice([{}, {}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}, {"lora_dropout": 0.25}])
+    if any("experts" in name for name, _ in subject.model.named_modules()):
+        # PEFT takes an MLP's names for the experts' too. It adapts both halves or none, with no DoRA or dropout.
+        of_mlp = {"gate_proj", "up_proj", "down_proj"}
+        with_mlp = sorted(of_mlp & linears) if of_mlp & {*targets} and settings.keys() <= {"modules_to_save"} else []
+        targets = [name for name in targets if name not in of_mlp] + with_mlp or ["o_proj"]
+    settings["target_modules"] = targets
     is_training = subject.model.training
     subject.model = with_lora(subject.model, **settings).train(is_training)
     return settings

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode
 
 from .._runtime import ceil_div, private
@@ -168,6 +169,8 @@ class _StandIn:
     """A module with noise for its tensors and stand-ins for its parts."""
 
     def __init__(self, module: nn.Module, met: _Parts) -> None:
+        if is_parametrized(module):  # reading the weight would run it, and it may have a state
+            raise UnknownForward(f"it has a {type(module).__name__}")
         own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
         replaced = {name: _like(tensor) for name, tensor in own.items()}
         met.tensors += replaced.values()

@@ -68,7 +68,7 @@ def parametrize_all(model, part):
     [
         ("llama", "lm_head"),
         ("qwen3", "norm"),
-        *((name, "") for name in ("qwen3_moe", "qwen3_5_text", "deepseek_v3", "nemotron")),
+        *((name, "") for name in ("qwen3_moe", "qwen3_5_text", "deepseek_v3", "deepseek_v4", "nemotron")),
     ],
 )
 def test_a_parametrization_is_computed_no_more_often_than_in_the_plain_model(device, name, part, patch_first):

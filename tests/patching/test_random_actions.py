@@ -1,6 +1,6 @@
 """Random sequences of ordinary actions on a plain and a patched model, which are compared after each.
 
-`LIGER_KERNELS_TEST_SEEDS=50` runs that many sequences for each family, in more families. A failure lists its actions.
+`LIGER_KERNELS_TEST_SEEDS=20` runs that many sequences for each family, in more families. A failure lists its actions.
 """
 
 import copy

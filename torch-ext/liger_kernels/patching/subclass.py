@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from .. import saving
 from .._recognize.checkpoints import same_in_both_forwards
@@ -169,8 +168,9 @@ def blank_module(base: ModuleClass, swap: Swap[Any]) -> nn.Module:
 
 def put(module: nn.Module, swap: Swap[Any]) -> None:
     cls = type(module)
-    if is_parametrized(module):  # torch expects its own subclass on top when it removes a parametrization
-        move_to_class(module, _on_bases(cls, _patched_class(cls.__bases__[0], swap)))
+    below = cls.__bases__[0]
+    if cls.__name__ == f"Parametrized{below.__name__}":  # torch expects this subclass on top when it removes it
+        move_to_class(module, _on_bases(cls, _patched_class(below, swap)))
     else:
         move_to_class(module, _patched_class(cls, swap))
 

@@ -77,6 +77,8 @@ class HyperConnectionSwap(Swap[_Facts]):
         def obstacle(self: nn.Module, norm: nn.Module, x: Tensor) -> str | None:
             if why_not := _norm_obstacle(norm, norm_class, norm_forward):
                 return f"{norm_name} {why_not}"
+            if "parametrizations" in submodules_of(self):  # each reading of a parameter would run one
+                return "it has a parametrization"
             if why_not := why_reference(x, *formula.parameters(self)):
                 return why_not
             fits = x.dim() == 4 and (formula.n_streams is None or x.shape[2] == getattr(self, formula.n_streams))

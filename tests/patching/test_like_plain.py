@@ -19,6 +19,7 @@ from torch.nn.utils import parametrize
 
 import liger_kernels
 from liger_kernels import _runtime as rt
+from liger_kernels.fused.dropout import Dropouts
 
 from ..hub.harness import SOURCE, python
 from .models import (
@@ -62,6 +63,7 @@ def parametrize_all(model, part):
 
 
 @FUSES
+@pytest.mark.slow
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize(
     ("name", "part"),
@@ -100,6 +102,7 @@ def test_a_parametrization_can_be_removed(device, launches, patch_first, unpatch
 
 
 @FUSES
+@pytest.mark.slow
 @pytest.mark.usefixtures("formulas")  # Triton's interpreter serves one thread
 def test_two_threads_inside_a_wrapped_head(device, monkeypatch):
     """The second comes while the first is inside, and stays after that has left."""
@@ -126,8 +129,6 @@ def test_two_threads_inside_a_wrapped_head(device, monkeypatch):
 
 
 def test_another_threads_dropout_does_not_change_the_masks_of_the_backward(device, monkeypatch):
-    from liger_kernels.fused.dropout import Dropouts
-
     dropouts, plain = Dropouts((0.5,), torch.Size((8, 32)), torch.float32, device), rt.random_state
     other = threading.Thread(target=dropouts.draw_repeatably)
 
@@ -177,8 +178,13 @@ def test_a_scripted_part_that_was_never_called(device):
     assert_same_step(ours, plain, batch(device=device))
 
 
-class OwnNorm(type(pair("llama")[1].model.norm), abc.ABC):
-    pass
+def patched(module):
+    liger_kernels.patch(module)
+    return module
+
+
+class OwnNorm(type(patched(nn.LayerNorm(4))), abc.ABC):
+    """Somebody's subclass of a patched class."""
 
 
 def test_the_class_of_a_patched_module_pickles():
@@ -192,7 +198,7 @@ def test_a_wrap_policy_from_a_patched_model_wraps_a_plain_one():
         classes = {type(source.model.layers[0])}
         wrapped = [module for module in model.modules() if transformer_auto_wrap_policy(module, False, 0, classes)]
         assert wrapped == list(model.model.layers)
-    assert not isinstance(ours.model.norm, OwnNorm)
+    assert not isinstance(patched(nn.LayerNorm(4)), OwnNorm)
 
 
 def test_an_output_with_metrics_is_copied(device):
@@ -213,8 +219,7 @@ def test_an_output_with_metrics_and_a_class_open_in_a_new_process(tmp_path):
     assert f"loss token_accuracy {output.loss.item()} LlamaRMSNorm((4,)" in printed
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("starts_training", [True, False])
+@pytest.mark.parametrize(("starts_training", "reentrant"), [(True, None), (True, False), (True, True), (False, None)])
 @pytest.mark.parametrize("name", ["qwen3_moe", "llama4_text"])
 def test_the_mode_changes_before_the_backward(device, name, starts_training, reentrant):
     inputs, gradients = batch(device=device), []

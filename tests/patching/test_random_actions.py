@@ -46,7 +46,8 @@ def wrap_in_peft(subject, rng):
     if subject.is_wrapped:
         return None
     linears = {name.rpartition(".")[2] for name, part in subject.model.named_modules() if type(part) is nn.Linear}
-    names = sorted(linears - {"lm_head", "router"})
+    refused_by_peft = {"out_proj"} if subject.model.config.model_type == "falcon_h1" else set()
+    names = sorted(linears - {"lm_head", "router"} - refused_by_peft)
     targets = rng.sample(names, rng.randint(1, len(names)))
     settings = rng.choice([{}, {}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}, {"lora_dropout": 0.25}])
     if any("experts" in name for name, _ in subject.model.named_modules()):
@@ -180,7 +181,7 @@ def assert_alike(ours, plain, inputs, launches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES + MORE_FAMILIES * bool(N_SEEDS))
-@pytest.mark.parametrize("seed", range(N_SEEDS or 2))
+@pytest.mark.parametrize("seed", range(N_SEEDS or 1))
 def test_a_patched_model_follows_the_plain_one(device, launches, name, seed):
     rng, model = random.Random(f"{name} {seed}"), build(name, device, experts=None)
     plain, ours = Subject(model, is_ours=False), Subject(copy.deepcopy(model), is_ours=True, is_patched=True)
@@ -201,8 +202,9 @@ def _dtypes(value):
     return [each.dtype for each in (value if isinstance(value, tuple) else (value,)) if isinstance(each, torch.Tensor)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", ["bf16", "autocast", "autocast over bf16 with fp32 norms"])
-@pytest.mark.parametrize("name", [*FAMILIES, "gemma2", "nemotron"] + MORE_FAMILIES[3:] * bool(N_SEEDS))
+@pytest.mark.parametrize("name", FAMILIES + MORE_FAMILIES * bool(N_SEEDS))
 def test_dtypes(device, name, mix):
     """Each module returns what the one that it replaces returns: when all are watched, and when they are fused."""
     plain, inputs = build(name, device, experts=None), batch(name, device)

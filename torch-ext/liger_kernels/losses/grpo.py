@@ -17,7 +17,7 @@ from .labels import checked_labels
 from .sequences import Model, Targets, constant, reference_log_probs, reference_model, sequence_head
 
 _CLIPPED, _SOFT = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo"), ("cispo", "sapo", "vespo")
-_MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused
+MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused
 
 
 class GrpoOptions(NamedTuple):
@@ -83,6 +83,22 @@ class _Completions(NamedTuple):
     mask: Tensor  #: as numbers
 
 
+def count_over_ranks(mask: Tensor, num_items_in_batch: Tensor | int | None) -> tuple[Tensor, int]:
+    """The tokens of all ranks, and the number of ranks, over which the gradients will be averaged."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    if num_items_in_batch is None:
+        total = mask.sum()
+        if ranks > 1:
+            dist.all_reduce(total)
+    elif isinstance(num_items_in_batch, Tensor):
+        total = constant("num_items_in_batch", num_items_in_batch, mask, (), (1,))
+    else:
+        count = num_items_in_batch.item() if hasattr(num_items_in_batch, "item") else num_items_in_batch  # NumPy's
+        check_number("num_items_in_batch", count, 0)
+        total = mask.new_full((), count)
+    return total, ranks
+
+
 class _Batch:
     """The loss's constants, checked. What belongs to a whole sequence is a column."""
 
@@ -113,17 +129,7 @@ class _Batch:
             return mask / (batch * (self.options.max_completion_length or mask.shape[1]))
         if kind == "luspo":
             return mask / batch
-        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        if num_items_in_batch is None:
-            total = mask.sum()
-            if ranks > 1:
-                dist.all_reduce(total)
-        elif isinstance(num_items_in_batch, Tensor):
-            total = constant("num_items_in_batch", num_items_in_batch, mask, (), (1,))
-        else:
-            count = num_items_in_batch.item() if hasattr(num_items_in_batch, "item") else num_items_in_batch  # NumPy's
-            check_number("num_items_in_batch", count, 0)
-            total = mask.new_full((), count)
+        total, ranks = count_over_ranks(mask, num_items_in_batch)
         return mask / (total / ranks).clamp(min=1)
 
     def _vespo_weights(self, log_ratio: Tensor) -> Tensor:
@@ -186,7 +192,7 @@ def _scaled(temperature: float) -> StatsOptions:
     return StatsOptions(scale=1 / temperature)
 
 
-def _completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positions: int) -> _Completions:
+def checked_completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positions: int) -> _Completions:
     """`like` has that many more positions than the ids. Callers put their own names into the errors."""
     check_floats(like=like)
     if like.dim() != 3 or like.shape[1] < spare_positions:
@@ -196,7 +202,7 @@ def _completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positi
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"ids must be a tensor of integers, not {ids.dtype}")
     mask = torch.ones_like(numbers) if mask is None else constant("mask", mask, like, shape)
-    return _Completions(ids.long().masked_fill(mask == 0, _MASKED), mask)
+    return _Completions(ids.long().masked_fill(mask == 0, MASKED), mask)
 
 
 def liger_fused_linear_grpo(
@@ -257,8 +263,8 @@ def liger_fused_linear_grpo(
     )
     options.check(fused=True)
     names = {"like": "_input", "ids": "selected_token_ids", "mask": "attention_mask"}
-    ids, mask = renamed(names, _completions, _input, selected_token_ids, attention_mask, spare_positions=0)
-    targets, scaled, shape = Targets(ids, ignore_index=_MASKED), _scaled(temperature), tuple(ids.shape)
+    ids, mask = renamed(names, checked_completions, _input, selected_token_ids, attention_mask, spare_positions=0)
+    targets, scaled, shape = Targets(ids, ignore_index=MASKED), _scaled(temperature), tuple(ids.shape)
     head = sequence_head(
         Model(_input, weight, bias), targets, max_bytes, target="selected_token_ids", ignore_index="masked"
     )
@@ -286,8 +292,8 @@ def _log_probs(logits: Tensor, name: str, ids: Tensor, temperature: float) -> Te
     """The last position gets a masked label, since cutting it off would copy the logits and their gradient."""
     batch, length, vocabulary = logits.shape
     names = {"input": "logits", "target": name, "ignore_index": "masked"}
-    padded = F.pad(ids, (0, 1), value=_MASKED)
-    labels = renamed(names, checked_labels, padded, logits, vocabulary=vocabulary, ignore_index=_MASKED).labels
+    padded = F.pad(ids, (0, 1), value=MASKED)
+    labels = renamed(names, checked_labels, padded, logits, vocabulary=vocabulary, ignore_index=MASKED).labels
     stats = token_stats(logits.flatten(0, 1), labels, _scaled(temperature))
     return stats[:, LOG_PROB].view(batch, length)[:, :-1]
 
@@ -300,11 +306,11 @@ def fused_selective_log_softmax(
 
     def predicted_part(values: Tensor) -> Tensor:
         if not (isinstance(values, Tensor) and values.dim() == 2 < logits.dim()):
-            return values  # `_completions` names what is wrong
+            return values  # `checked_completions` names what is wrong
         return values[:, max(0, values.shape[1] + 1 - logits.shape[1]) :]
 
     ids, mask = predicted_part(input_ids), None if mask is None else predicted_part(mask)
-    completions = renamed({"like": "logits", "ids": "input_ids"}, _completions, logits, ids, mask, spare_positions=1)
+    completions = renamed({"like": "logits", "ids": "input_ids"}, checked_completions, logits, ids, mask, spare_positions=1)
     return _log_probs(logits.detach(), "input_ids", completions.ids, temperature).contiguous()
 
 
@@ -319,7 +325,7 @@ def loss_from_logits(
 ) -> Terms:
     renamed({"epsilon_low": "eps_low", "epsilon_high": "eps_high"}, options.check)
     names = {"like": "logits", "ids": "completion_ids", "mask": "completion_mask"}
-    ids, mask = renamed(names, _completions, logits, rollout.ids, rollout.mask, spare_positions=1)
+    ids, mask = renamed(names, checked_completions, logits, rollout.ids, rollout.mask, spare_positions=1)
     old, shape = rollout.old_log_probs, tuple(ids.shape)
     old = None if old is None else constant("old_logp", old, logits, shape)
     ref = constant("ref_logp", rollout.ref_log_probs, logits, shape) if options.beta else None

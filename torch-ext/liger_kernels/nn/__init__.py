@@ -9,6 +9,7 @@ from .attention import *
 from .attn_res import *
 from .autograd_functions import *
 from .causal_lm import *
+from .ce_tvd import *
 from .divergences import *
 from .embedding import *
 from .functional import *
@@ -22,6 +23,7 @@ from .norm_variants import *
 from .norms import *
 from .relu_squared import *
 from .rotary import *
+from .score_centering import *
 from .softmax import *
 from .tiled import *
 

@@ -7,12 +7,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ._names import ABSENT, OFFERED
+from ._names import ABSENT, FORWARDS, OFFERED
 
 ROOT = "liger_kernel."
 #: path, patterns, and the module that has the names
 ROWS = [(ROOT + path, patterns, source) for source, table in OFFERED.items() for path, patterns in table.items()]
-PATHS = {path.rsplit(".", depth)[0] for path, _, _ in ROWS for depth in range(path.count("."))}
+MODELS = ROOT + "transformers.model."
+LEAVES = [path for path, _, _ in ROWS] + [MODELS + name.partition(".")[0] for name in FORWARDS]
+PATHS = {path.rsplit(".", depth)[0] for path in LEAVES for depth in range(path.count("."))}
+#: Liger's models look this up in each step, so they call whatever a trainer has put there.
+FUSED_LOSS = ROOT + "transformers.functional", "liger_fused_linear_cross_entropy"
 
 
 def _matches(name: str, patterns: str) -> bool:
@@ -21,6 +25,14 @@ def _matches(name: str, patterns: str) -> bool:
 
 def _not_offered(name: str) -> str:
     return f"{name} is not offered by liger_kernels, which stands in for Liger-Kernel here"
+
+
+def _fused_forward(model_class: str) -> Any:
+    import transformers
+
+    from liger_kernels.patching.head.standalone import fused_forward
+
+    return fused_forward(getattr(transformers, model_class))
 
 
 class Module(ModuleType):
@@ -34,6 +46,8 @@ class Module(ModuleType):
             return importlib.import_module(f"{self.__name__}.{name}")
         if name == "__all__":
             return [offered for offered in self._offered() if not offered.startswith("_")]
+        if model_class := FORWARDS.get(f"{self.__name__.removeprefix(MODELS)}.{name}"):
+            return vars(self).setdefault(name, _fused_forward(model_class))
         for path, patterns, source in self._rows():
             if _matches(name, patterns):
                 if path != self.__name__:
@@ -41,9 +55,18 @@ class Module(ModuleType):
                 else:
                     value = getattr(importlib.import_module(source), name, None)
                 if value is not None:
-                    setattr(self, name, value)
-                    return value
+                    return vars(self).setdefault(name, value)
         raise AttributeError(_not_offered(f"{self.__name__}.{name}"))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if (self.__name__, name) == FUSED_LOSS:
+            importlib.import_module("liger_kernels.losses.wrapped").use(value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if (self.__name__, name) == FUSED_LOSS:
+            importlib.import_module("liger_kernels.losses.wrapped").use()
 
     def _offered(self) -> list[str]:
         names: set[str] = set()

@@ -6,6 +6,23 @@ from typing import Any
 
 import torch
 
+_GPU_FAMILIES = {
+    "volta_turing": "sm_70 sm_75",
+    "ampere_ada": "sm_80 sm_86 sm_89",
+    "hopper": "sm_90",
+    "blackwell": "sm_100",
+    "blackwell_ultra": "sm_103",
+    "blackwell_consumer": "sm_120 sm_121",
+    "cdna": "gfx908",
+    "cdna2": "gfx90a",
+    "cdna3": "gfx940 gfx941 gfx942",
+    "rdna3": "gfx1100 gfx1101 gfx1102",
+}
+_FAMILIES_BY_NAME = {
+    "npu": {"910": "ascend910", "310": "ascend310"},
+    "xpu": dict.fromkeys(("max", "pvc", "ponte"), "pvc") | dict.fromkeys(("arc", "battlemage", "alchemist"), "arc"),
+}
+
 
 def _available(kind: str) -> bool:
     return hasattr(torch, kind) and getattr(torch, kind).is_available()
@@ -19,9 +36,25 @@ def is_peft_available() -> bool:
     return importlib.util.find_spec("peft") is not None
 
 
+PEFT_AVAILABLE = is_peft_available()
+
+
 def infer_device() -> str:
     """The type of the accelerator, or "cpu". It does not initialise the device, so it is safe before a fork."""
     return next(filter(_available, ("cuda", "npu", "xpu")), "cpu")
+
+
+def infer_device_arch(device_id: int = 0) -> str:
+    """The accelerator's family, such as "hopper", "cdna3" or "ascend910"; for an unknown one, its code or its type."""
+    kind = infer_device()
+    if kind == "cpu":
+        return kind
+    properties = getattr(torch, kind).get_device_properties(device_id)
+    if kind != "cuda":
+        words = _FAMILIES_BY_NAME[kind]
+        return next((family for word, family in words.items() if word in properties.name.lower()), kind)
+    code = properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return next((family for family, codes in _GPU_FAMILIES.items() if code in codes.split()), code)
 
 
 def infer_comm_backend() -> str:

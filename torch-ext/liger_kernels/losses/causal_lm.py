@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._runtime import check_shape
 from ..ops._shared.outputs import at_least_fp32
+from . import wrapped
 from .cross_entropy import CrossEntropyOptions, FusedOptions, Loss, Targets, head_loss, logits_loss
 
 #: The keyword by which a patched model gives the count of labels that it has checked on the host.
@@ -66,4 +67,6 @@ def LigerForCausalLMLoss(
         return logits_loss(flat, targets, options, at_least_fp32(flat.dtype))
     fused = FusedOptions(**{name: kwargs[name] for name in FusedOptions._fields if name in kwargs})
     bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
+    if wrapped.is_wrapped():
+        return wrapped.head_loss(flat, lm_head_weight, bias, targets, options, fused)
     return head_loss(flat, lm_head_weight, bias, targets, options, fused)

@@ -58,6 +58,34 @@ def _either(positive: Tensor, first: float, second: float, like: Tensor) -> Tens
     return torch.full_like(like, first).where(positive, second)
 
 
+def k3(gap: Tensor) -> Tensor:
+    """exp(gap) - gap - 1."""
+    series = gap.square() * (1 / 2 + gap * (1 / 6 + gap / 24))  # training starts near 0, where the other cancels
+    return series.where(gap.abs() < 0.01, gap.expm1() - gap)
+
+
+class VespoShape(NamedTuple):
+    """For an advantage of 0 or more, and for a negative one."""
+
+    k_pos: float
+    lambda_pos: float
+    k_neg: float
+    lambda_neg: float
+
+
+def vespo_weights(
+    advantages: Tensor, log_ratio: Tensor, mask: Tensor, correction: Tensor | None, shape: VespoShape
+) -> Tensor:
+    """w^k exp(lambda (1 - w)) of each sequence's importance weight w. That and `advantages` are columns."""
+    floor, positive = math.log(1e-8), advantages >= 0
+    log_w = (log_ratio.clamp(-20, 20) * mask).sum(-1, keepdim=True)
+    if correction is not None:
+        log_w = log_w + correction.log().clamp(floor, 20).sum(-1, keepdim=True)
+    log_w = log_w.clamp(floor, 20)
+    rate = _either(positive, shape.lambda_pos, shape.lambda_neg, log_w).clamp(min=1e-4)
+    return (_either(positive, shape.k_pos, shape.k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
+
+
 class Rollout(NamedTuple):
     """What is known of the sampled completions."""
 
@@ -133,15 +161,11 @@ class _Batch:
         return mask / (total / ranks).clamp(min=1)
 
     def _vespo_weights(self, log_ratio: Tensor) -> Tensor:
-        """w^k exp(lambda (1 - w)) of each sequence's importance weight w."""
-        options, floor, positive = self.options, math.log(1e-8), self.advantages >= 0
-        log_w = (log_ratio.detach().clamp(-20, 20) * self.mask).sum(1, keepdim=True)
-        if self.correction is not None:
-            ratios = self.correction if self.correction.shape[1] == 1 else self.correction.where(self.live, 1)
-            log_w = log_w + ratios.log().clamp(floor, 20).sum(1, keepdim=True)
-        log_w = log_w.clamp(floor, 20)
-        rate = _either(positive, options.vespo_lambda_pos, options.vespo_lambda_neg, log_w).clamp(min=1e-4)
-        return (_either(positive, options.vespo_k_pos, options.vespo_k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
+        options, ratios = self.options, self.correction
+        if ratios is not None and ratios.shape[1] > 1:
+            ratios = ratios.where(self.live, 1)
+        shape = VespoShape(options.vespo_k_pos, options.vespo_lambda_pos, options.vespo_k_neg, options.vespo_lambda_neg)
+        return vespo_weights(self.advantages, log_ratio.detach(), self.mask, ratios, shape)
 
     def terms(self, log_probs: Tensor) -> Terms:
         """For each token. The mask is yet to be applied."""
@@ -172,9 +196,7 @@ class _Batch:
             loss = loss * self.correction.where(self.live, 0)
         if not options.beta:
             return Terms(loss, None, clipped)
-        gap = (log_probs.detach() if self.ref is None else self.ref) - log_probs
-        series = gap.square() * (1 / 2 + gap * (1 / 6 + gap / 24))  # training starts near 0, where the other cancels
-        kl = series.where(gap.abs() < 0.01, gap.expm1() - gap)
+        kl = k3((log_probs.detach() if self.ref is None else self.ref) - log_probs)
         if options.use_bias_correction_kl:
             kl = kl * ratio
         return Terms(loss + options.beta * kl, kl.detach(), clipped)
@@ -310,7 +332,9 @@ def fused_selective_log_softmax(
         return values[:, max(0, values.shape[1] + 1 - logits.shape[1]) :]
 
     ids, mask = predicted_part(input_ids), None if mask is None else predicted_part(mask)
-    completions = renamed({"like": "logits", "ids": "input_ids"}, checked_completions, logits, ids, mask, spare_positions=1)
+    completions = renamed(
+        {"like": "logits", "ids": "input_ids"}, checked_completions, logits, ids, mask, spare_positions=1
+    )
     return _log_probs(logits.detach(), "input_ids", completions.ids, temperature).contiguous()
 
 

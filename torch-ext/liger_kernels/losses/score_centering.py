@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import check_choice, check_count, check_floats, check_number, sort_ids
+from .._runtime import check_choice, check_count, check_number, sort_ids
 from ..ops.lm_head.chunks import Memory, bytes_a_token
 from ..ops.lm_head.objective import MAX_BYTES
 from ..ops.lm_head.reference import Head
@@ -62,11 +62,32 @@ class CenteringOptions(NamedTuple):
             check_count("chunk_size", self.chunk_size)
 
 
-class _Samples(NamedTuple):
-    """A row for each token that is computed."""
+class Sampler(NamedTuple):
+    """What is known of the sampled tokens, as the caller gave it. Only `ids` is checked, with `MASKED` in it."""
 
-    advantage: Tensor  #: a column
-    log_q: Tensor  #: a column, for the sampled word
+    ids: Tensor
+    advantages: Tensor
+    log_probs: Tensor
+    top_ids: Tensor
+    top_log_probs: Tensor
+
+
+class Terms(NamedTuple):
+    """The loss, then a number for each token that was computed, with no gradient and 0 for a masked one."""
+
+    loss: Tensor
+    each_loss: Tensor
+    entropy: Tensor
+    head_kl: Tensor
+    is_dropped: Tensor
+
+
+class _Samples(NamedTuple):
+    """A row for each token that is computed. The first three are columns."""
+
+    is_live: Tensor
+    advantage: Tensor
+    log_q: Tensor  #: of the sampled word
     top_log_q: Tensor
     is_top: Tensor  #: False for the top words' padding
 
@@ -145,6 +166,56 @@ def _memory(head: Head, chunk_size: int | None, max_bytes: int) -> Memory:
     return Memory(min(max_bytes, chunk_size * token_bytes))
 
 
+def _checked_samples(head: Head, sampler: Sampler, *, like: Tensor) -> tuple[Tensor, _Samples]:
+    """For the kept tokens: the sampled word and the top words, of which padding repeats the first; and the rest."""
+    (batch, length), vocabulary = sampler.ids.shape, len(head.linear.weight)
+    top_ids = _top_words(sampler.top_ids, sampler.ids, vocabulary)
+    advantages = constant("advantages", sampler.advantages, like, (batch,), (batch, 1), (batch, length))
+    advantages = (advantages[:, None] if advantages.dim() == 1 else advantages).expand(batch, length)
+    log_q = constant("sampler_token_logps", sampler.log_probs, like, (batch, length))
+    top_log_q = constant("sampler_topk_logps", sampler.top_log_probs, like, (batch, length, top_ids.shape[1]))
+
+    def of_kept(per_token: Tensor) -> Tensor:
+        return per_token if head.kept is None else per_token[head.kept]
+
+    labels = of_kept(head.labels).long()[:, None]
+    live, (top_ids, places) = labels >= 0, sort_ids(of_kept(top_ids), vocabulary)
+    is_top = live & (top_ids != F.pad(top_ids, (1, 0), value=-1)[:, :-1])
+    samples = _Samples(
+        is_live=live,
+        advantage=of_kept(advantages.reshape(-1, 1)),
+        log_q=of_kept(log_q.reshape(-1, 1)),
+        top_log_q=of_kept(top_log_q.flatten(0, 1)).gather(1, places).where(is_top, 0),
+        is_top=is_top,
+    )
+    return torch.cat((labels, top_ids.where(is_top, labels)), 1).clamp(min=0), samples
+
+
+def centered_terms(
+    model: Model, sampler: Sampler, options: CenteringOptions, divisor: Tensor | float, max_bytes: int
+) -> Terms:
+    """The loss is the sum of the tokens' over `divisor`."""
+    targets = Targets(sampler.ids, ignore_index=MASKED)
+    head = sequence_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
+    ids, samples = _checked_samples(head, sampler, like=model.input)
+    live = samples.is_live
+
+    def coefficients(log_p: Tensor, part: slice) -> Tensor:
+        of_part = _Samples(*[column[part] for column in samples])
+        weights = _weights(log_p, of_part, options)
+        return (torch.cat((weights.sampled, weights.top), 1) * (of_part.advantage / -divisor)).where(of_part.is_live, 0)
+
+    scaled = StatsOptions(scale=1 / options.temperature, entropy=True)
+    total, log_p, stats = linear_scores(head, ids, coefficients, scaled, _memory(head, options.chunk_size, max_bytes))
+    weights, entropy = _weights(log_p, samples, options), stats[:, ENTROPY, None]
+    of_words = torch.cat((weights.sampled, weights.top), 1)
+    score = (of_words * log_p.where(of_words != 0, 0)).sum(1, keepdim=True) - weights.everywhere * entropy
+    columns = -samples.advantage * score, entropy, _head_kl(log_p[:, 1:], samples, options.eps), weights.sampled == 0
+    each_loss, entropy, head_kl, is_dropped = (column.to(score.dtype).where(live, 0)[:, 0] for column in columns)
+    loss = each_loss.sum() / divisor + (total - total.detach())  # the entropy's term has a value and no gradient
+    return Terms(loss, each_loss, entropy, head_kl, is_dropped)
+
+
 def fused_linear_score_centering(
     _input: Tensor,
     weight: Tensor,
@@ -175,39 +246,10 @@ def fused_linear_score_centering(
     options.check()
     names = {"like": "_input", "ids": "selected_token_ids", "mask": "attention_mask"}
     sampled, mask = renamed(names, checked_completions, _input, selected_token_ids, attention_mask, spare_positions=0)
-    model, targets = Model(_input, _gathered(weight), _gathered(bias)), Targets(sampled, ignore_index=MASKED)
-    head = sequence_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
-    check_floats(sampler_topk_logps=sampler_topk_logps)
-    top_ids, (batch, length) = _top_words(sampler_topk_ids, sampled, len(weight)), sampled.shape
-    advantages = constant("advantages", advantages, _input, (batch,), (batch, 1), (batch, length))
-    log_q = constant("sampler_token_logps", sampler_token_logps, _input, (batch, length))
-    top_log_q = constant("sampler_topk_logps", sampler_topk_logps, _input, (batch, length, top_ids.shape[1]))
-
-    def of_kept(per_token: Tensor) -> Tensor:
-        return per_token if head.kept is None else per_token[head.kept]
-
-    labels = of_kept(head.labels).long()[:, None]
-    live, (top_ids, places) = labels >= 0, sort_ids(of_kept(top_ids), len(weight))
-    is_top = live & (top_ids != F.pad(top_ids, (1, 0), value=-1)[:, :-1])
-    advantages = (advantages[:, None] if advantages.dim() == 1 else advantages).expand(batch, length)
-    samples = _Samples(
-        advantage=of_kept(advantages.reshape(-1, 1)).where(live, 0),
-        log_q=of_kept(log_q.reshape(-1, 1)).where(live, 0),
-        top_log_q=of_kept(top_log_q.flatten(0, 1)).gather(1, places).where(is_top, 0),
-        is_top=is_top,
-    )
     count, ranks = count_over_ranks((mask != 0).to(mask.dtype), num_items_in_batch)
-    shares = -samples.advantage * (ranks / count.clamp(min=1)).reshape(())
-
-    def weigh(log_p: Tensor, part: slice) -> Tensor:
-        weights = _weights(log_p, _Samples(*[column[part] for column in samples]), options)
-        return (shares[part] * torch.cat((weights.sampled, weights.top), 1)).where(live[part], 0)
-
-    ids = torch.cat((labels, top_ids.where(is_top, labels)), 1).clamp(min=0)
-    scaled = StatsOptions(scale=1 / temperature, entropy=True)
-    total, log_p, stats = linear_scores(head, ids, weigh, scaled, _memory(head, chunk_size, max_bytes))
-    weights, entropy = _weights(log_p, samples, options), stats[:, ENTROPY, None]
-    loss = total - (shares * weights.everywhere * entropy).where(live, 0).sum()
-    metrics = {"entropy": entropy, "kl_head": _head_kl(log_p[:, 1:], samples, eps), "frac_masked": weights.sampled == 0}
-    n_live = live.sum().clamp(min=1)
-    return loss, {name: values.to(loss.dtype).where(live, 0).sum() / n_live for name, values in metrics.items()}
+    sampler = Sampler(sampled, advantages, sampler_token_logps, sampler_topk_ids, sampler_topk_logps)
+    model, divisor = Model(_input, _gathered(weight), _gathered(bias)), count.clamp(min=1).reshape(()) / ranks
+    terms = centered_terms(model, sampler, options, divisor, max_bytes)
+    metrics = {"entropy": terms.entropy, "kl_head": terms.head_kl, "frac_masked": terms.is_dropped}
+    n_live = (mask != 0).sum().clamp(min=1)
+    return terms.loss, {name: values.sum() / n_live for name, values in metrics.items()}

@@ -21,6 +21,7 @@ from .mlps import *
 from .moe import *
 from .norm_variants import *
 from .norms import *
+from .passes import *
 from .relu_squared import *
 from .rotary import *
 from .score_centering import *

@@ -1,5 +1,6 @@
 """Multi-token attention (arXiv 2504.00927) and neighbourhood attention, with Liger-Kernel's names."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from ..ops.softmax.reference import SoftmaxOptions
 
 __all__ = [
     "LigerFusedNeighborhoodAttention",
+    "LigerFusedNeighborhoodAttentionConfig",
     "LigerFusedNeighborhoodAttentionFunction",
     "LigerFusedNeighborhoodAttentionLayer",
     "LigerMultiTokenAttention",
@@ -200,6 +202,23 @@ class LigerFusedNeighborhoodAttentionLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return hidden_states + self.dropout(self.attention(self.layer_norm(hidden_states), attention_mask))
+
+
+@dataclasses.dataclass
+class LigerFusedNeighborhoodAttentionConfig:
+    """The arguments of `LigerFusedNeighborhoodAttentionLayer`."""
+
+    hidden_size: int = 768
+    num_heads: int = 12
+    kernel_size: int = 7
+    dilation: int = 1
+    bias: bool = True
+    dropout: float = 0.0
+    layer_norm_eps: float = 1e-5
+    scale: float | None = None
+
+    def to_dict(self) -> dict[str, float | None]:
+        return dataclasses.asdict(self)
 
 
 class LigerMultiTokenAttentionFunction:

@@ -3,12 +3,13 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..losses import causal_lm
 from ..losses.cross_entropy import CrossEntropyOutput, Loss, liger_fused_linear_cross_entropy
 
-__all__ = ["LigerForCausalLMLoss", "unpack_cross_entropy_result"]
+__all__ = ["LigerForCausalLMLoss", "fixed_fused_linear_cross_entropy", "unpack_cross_entropy_result"]
 
 #: loss, z_loss, token_accuracy, predicted_tokens
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -62,3 +63,34 @@ def LigerForCausalLMLoss(
         **options,
     )
     return result if return_token_accuracy or return_predicted_tokens or isinstance(result, Tensor) else result.loss
+
+
+def fixed_fused_linear_cross_entropy(
+    hidden_states: Tensor,
+    lm_head_weight: Tensor,
+    target: Tensor,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    final_logit_softcapping: float | None = None,
+    accum_dtype: torch.dtype | None = None,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    **kwargs: Any,
+) -> Loss:
+    """`LigerForCausalLMLoss` for labels that are shifted already."""
+    if unknown := sorted(kwargs.keys() - _OPTIONS):
+        raise TypeError(f"fixed_fused_linear_cross_entropy() got an unexpected keyword argument {unknown[0]!r}")
+    return LigerForCausalLMLoss(
+        hidden_states,
+        lm_head_weight,
+        labels=None,
+        hidden_size=hidden_states.shape[-1],
+        num_items_in_batch=num_items_in_batch,
+        ignore_index=ignore_index,
+        shift_labels=target,
+        final_logit_softcapping=final_logit_softcapping,
+        return_token_accuracy=return_token_accuracy,
+        return_predicted_tokens=return_predicted_tokens,
+        accum_dtype=accum_dtype,
+        **kwargs,
+    )

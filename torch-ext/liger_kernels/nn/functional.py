@@ -3,7 +3,9 @@
 `in_place` permits overwriting the incoming gradient, which is never needed.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -35,6 +37,18 @@ def refuse_backends(**choices: object) -> None:
     for name, choice in choices.items():
         if choice is not None:
             raise ValueError(f"{name} must be None, not {choice!r}: there is one implementation for every device")
+
+
+def also_named(function: Callable[..., Tensor], *, first: str) -> Callable[..., Tensor]:
+    """For a Function of Liger's whose `first` argument has another name than in its function. Either name will do."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Tensor:
+        if first in named and not arguments:
+            arguments = (named.pop(first),)
+        return function(*arguments, **named)
+
+    return call
 
 
 def liger_rms_norm(

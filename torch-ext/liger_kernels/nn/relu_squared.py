@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from .._runtime import check_floats
 from ..ops.glu.op import activated
+from .functional import also_named
 
 __all__ = ["LigerReLUSquared", "LigerReLUSquaredFunction", "liger_relu_squared"]
 
@@ -20,4 +21,4 @@ class LigerReLUSquared(nn.Module):
 
 
 class LigerReLUSquaredFunction:
-    apply = staticmethod(liger_relu_squared)
+    apply = staticmethod(also_named(liger_relu_squared, first="X"))

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from .._runtime import check_floats
 from ..ops.softmax.op import probabilities
 from ..ops.softmax.reference import SoftmaxOptions
+from .functional import also_named
 
 __all__ = [
     "LigerSoftmax",
@@ -48,8 +49,8 @@ class LigerSparsemax(nn.Module):
 
 
 class LigerSoftmaxFunction:
-    apply = staticmethod(liger_softmax)
+    apply = staticmethod(also_named(liger_softmax, first="input_"))
 
 
 class LigerSparsemaxFunction:
-    apply = staticmethod(liger_sparsemax)
+    apply = staticmethod(also_named(liger_sparsemax, first="x"))

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..losses.wrapped import note_on_missed_wrapper
 from .families import FAMILIES, Family
 from .head.weight import head_owner
 from .instance import PatchReport, patch
@@ -36,7 +37,7 @@ def _patch_aloud(model: nn.Module, switches: dict[str, Any]) -> PatchReport:
             if head_owner(model.get_submodule(name)) is not None:
                 warnings.warn(
                     f"{report.classes[name]} keeps its own loss, which holds all the logits and ignores options such "
-                    f"as use_token_scaling: {reason}.",
+                    f"as use_token_scaling: {reason}.{note_on_missed_wrapper()}",
                     stacklevel=3,
                 )
     return report
@@ -64,6 +65,11 @@ def stop_patching_new_models() -> None:
     _for_new_models.clear()
 
 
+def _unset_as_off(switches: dict[str, Any]) -> dict[str, Any]:
+    """Liger only tests the truth of its switches, so trainers pass None for one that their user has not set."""
+    return {name: False if value is None and name not in _OUR_OWN else value for name, value in switches.items()}
+
+
 def _parameter(word: str) -> Parameter:
     if word == "**":
         return Parameter("kwargs", Parameter.VAR_KEYWORD)
@@ -89,6 +95,7 @@ def _apply_function(name: str, family: Family) -> Callable[..., PatchReport | No
         given |= given.pop("kwargs", {})
         if unknown := sorted(given.keys() - _SWITCHES):
             raise TypeError(f"{apply.__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        given = _unset_as_off(given)
         check_switches(given)
         gated = [given[key] for key in ("swiglu", "geglu") if key in given]
         switches = {key: given.get(key, others) for key in (*_OF_PATCH, *_OUR_OWN)}
@@ -141,7 +148,7 @@ def _built(constructor: str, arguments: tuple[Any, ...], named: dict[str, Any]) 
     from transformers import AutoModelForCausalLM
 
     switches = {key: named.pop(key) for key in _SWITCHES & named.keys()}
-    check_switches(switches)
+    check_switches(_unset_as_off(switches))
     result = getattr(AutoModelForCausalLM, constructor)(*arguments, **named)
     model, _ = result if named.get("output_loading_info") else (result, None)
     _apply_liger_kernel_to_instance(model, **switches)

@@ -15,7 +15,7 @@ from .reference import AffineOptions, reference
 _affine_norm = differentiable(reference, forward, backward)
 
 
-def _modulation(name: str, values: Tensor, x: Tensor) -> Tensor:
+def checked_modulation(name: str, values: Tensor, x: Tensor) -> Tensor:
     """`values` in a form in which each row serves the next run of x's rows."""
     rows, n_rows, axes = math.prod(values.shape[:-1]), math.prod(x.shape[:-1]), list(values.shape[:-1])
     if values.shape[-1] != x.shape[-1] or (n_rows % rows if rows else n_rows):
@@ -52,7 +52,10 @@ def modulated_rms_norm(
     rt.check_shape(x.shape[-1:], weight=weight)
     rt.check_choice(("llama", "gemma"), rounding=rounding)
     check_weight_options(weight, eps=eps, offset=offset)
-    scale, shift = _modulation("scale", scale, x), None if shift is None else _modulation("shift", shift, x)
+    scale, shift = (
+        checked_modulation("scale", scale, x),
+        None if shift is None else checked_modulation("shift", shift, x),
+    )
     if shift is not None and shift.numel() != scale.numel():
         raise ValueError(f"shift must have as many rows as scale, not {shift.shape} beside {scale.shape}")
     options = AffineOptions(tanh=False, eps=float(eps), weight_offset=float(offset), rounding=rounding)

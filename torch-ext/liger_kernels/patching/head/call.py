@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..._recognize.scored_tokens import LOSS_KEYWORDS
 from ..._runtime import PLAIN_TENSORS, autocast_dtype, leaves_checks_to_host
 from ..._runtime.private import parameters_of
+from ...losses import wrapped
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
 from ...losses.labels import EarlyLabels
@@ -32,7 +33,8 @@ Keywords = dict[str, Any]
 def say_unfused(model: nn.Module, reason: str) -> None:
     skipped(model, FUSED, reason)
     if not torch.compiler.is_compiling():
-        warnings.warn(f"The loss is computed from all the logits, without fusing: {reason}.", stacklevel=1)
+        message = f"The loss is computed from all the logits, without fusing: {reason}."
+        warnings.warn(message + wrapped.note_on_missed_wrapper(), stacklevel=1)
 
 
 class Call:

@@ -84,6 +84,13 @@ def with_whole_weight(
     return _in_place_of_forward(head, _Detour(linear, compute), hidden)
 
 
+def with_detour(
+    call: Callable[[Tensor], Any], first: Tensor, linear: nn.Linear, compute: Callable[[Tensor], object]
+) -> Any:
+    """`call(first)`, during which `compute` stands for `linear`'s forward."""
+    return _in_place_of_forward(call, _Detour(linear, compute), first)
+
+
 class _Detour(NamedTuple):
     linear: nn.Linear
     compute: Callable[[Tensor], object]
@@ -99,7 +106,7 @@ def _forward_or_detour(linear: nn.Linear, hidden: Tensor) -> object:
 
 
 @torch.compiler.disable
-def _in_place_of_forward(head: nn.Module, detour: _Detour, hidden: Tensor) -> Any:
+def _in_place_of_forward(head: Callable[[Tensor], Any], detour: _Detour, hidden: Tensor) -> Any:
     """Sharders and offloaders fetch the weight in hooks around the forward, so the head is called as usual."""
     own, slot = vars(detour.linear), forward_slot(detour.linear)
     before, own[slot] = own.get(slot), partial(_forward_or_detour, detour.linear)

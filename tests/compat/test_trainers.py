@@ -38,6 +38,14 @@ def test_a_trl_that_differs_is_left_alone(tmp_path):
     run("with_trl_changed.py", tmp_path, *packages("trl-1.20", "datasets"))
 
 
+def test_liger_s_orpo_trainer(site, tmp_path):
+    run("with_orpo.py", tmp_path, site, environment("peft"), *packages("trl-1.20", "datasets"))
+
+
+def test_the_liger_plugin_of_axolotl(site, tmp_path):
+    run("with_axolotl.py", tmp_path, site, *packages("axolotl", "datasets"))
+
+
 @pytest.mark.parametrize("trainer", ["llamafactory", "veomni", "verl"])
 def test_the_liger_hook_of(trainer, site, tmp_path):
     run(f"with_{trainer}.py", tmp_path, site, *packages("trainers"))

@@ -22,6 +22,8 @@ from liger_kernels import nn, patching  # noqa: E402
 
 reached = set()
 for source, table in _names.OFFERED.items():
+    if source == "liger_kernel._orpo":  # it needs TRL, and with_orpo.py imports it
+        continue
     for path, patterns in table.items():
         assert importlib.util.find_spec(f"liger_kernel.{path}")
         module = importlib.import_module(f"liger_kernel.{path}")
@@ -46,12 +48,11 @@ assert pickle.loads(b"cliger_kernel.transformers.rms_norm\nLigerRMSNorm\n.") is 
 
 for statement in (
     "from liger_kernel.transformers import apply_liger_kernel_to_nothing",
-    "from liger_kernel.ops.swiglu import swiglu_forward",
+    "from liger_kernel.ops.fused_moe_kernels import anything",
     "from liger_kernel import set_backend",
     "import liger_kernel.megatron",
-    "from liger_kernel.transformers.trainer import LigerORPOTrainer",
     "from liger_kernel.transformers.moe import LigerExpertParallelFusedMoe",
-    "from liger_kernel.transformers import ISCorrection",
+    "from liger_kernel.ops.configure import configure",
 ):
     with pytest.raises(ImportError, match="is not offered"):
         exec(statement)

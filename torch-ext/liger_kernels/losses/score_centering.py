@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import check_choice, check_count, check_number, sort_ids
+from .._runtime import check_choice, check_count, check_number, require, sort_ids
 from ..ops.lm_head.chunks import Memory, bytes_a_token
 from ..ops.lm_head.objective import MAX_BYTES
 from ..ops.lm_head.reference import Head
@@ -153,6 +153,7 @@ def _gathered(parameter: Any) -> Any:
 
 def _top_words(ids: Tensor, sampled: Tensor, vocabulary: int) -> Tensor:
     """(tokens, k), with -1 for padding and for a masked token's, whatever stands there."""
+    require(sampler_topk_ids=ids)
     if isinstance(ids, Tensor) and ids.shape[:-1] == sampled.shape and ids.device == sampled.device:
         ids = ids.masked_fill((sampled == MASKED)[..., None], -1) if ids.dtype.is_signed else ids
     names = {"target": "selected_token_ids"}

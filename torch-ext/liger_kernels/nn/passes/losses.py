@@ -72,7 +72,7 @@ def cross_entropy_forward(
     return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None,
 ) -> Values:
-    """The loss, z-loss, accuracy and predictions; then the logits' gradient if they require one, and else the logits."""
+    """The loss, z-loss, accuracy and predictions; then the gradient, or the logits if they want none."""
     formula = weight, ignore_index, lse_square_scale, label_smoothing, reduction, softcap
     reports = return_z_loss, return_token_accuracy, return_predicted_tokens
 

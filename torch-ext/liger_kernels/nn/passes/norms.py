@@ -1,6 +1,6 @@
 """The separate passes of the norms other than plain RMSNorm.
 
-A backward gets each row's statistics and not `eps`, so those of GroupNorm, PolyNorm and the modulated norm are PyTorch's.
+A backward gets each row's statistics and no `eps`. Those of GroupNorm, PolyNorm and the modulated norm are PyTorch's.
 """
 
 import torch

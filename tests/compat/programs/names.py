@@ -30,7 +30,7 @@ for source, table in _names.OFFERED.items():
         ours = importlib.import_module(source)
         names = {name for pattern in patterns.split() for name in fnmatch.filter(dir(ours), pattern)}
         assert {name for name in names if name[0] != "_"} <= set(module.__all__), path
-        names |= {name for name in patterns.split() if "*" not in name}
+        names |= {name for name in patterns.split() if not {"*", "?"} & set(name)}
         for name in names:
             assert getattr(module, name) is getattr(ours, name), (path, name)
         reached |= names

@@ -1,4 +1,7 @@
-"""Score centring, without an importance weight, whose edges would turn a rounding into a jump."""
+"""Score centring, without an importance weight, whose edges would turn a rounding into a jump.
+
+The centred loss is near 0, where no relative error is small, so the result is its sum with the mean entropy.
+"""
 
 import math
 
@@ -26,7 +29,8 @@ def _ours(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     top = _top_words(ids, weight)
     log_q = torch.full(top.shape, math.log(_TOP_Q), device=x.device)
     sampled = torch.full(ids.shape, math.log(_TOP_Q), device=x.device)
-    return fused_linear_score_centering(x, weight, ids, ids >= 0, _advantages(ids), sampled, top, log_q)[0]
+    loss, metrics = fused_linear_score_centering(x, weight, ids, ids >= 0, _advantages(ids), sampled, top, log_q)
+    return loss + metrics["entropy"]
 
 
 def _eager(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
@@ -34,7 +38,8 @@ def _eager(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
     tail = log_p.detach().exp().scatter(-1, top, 0.0)
     q = (tail / tail.sum(-1, keepdim=True) * (1 - top.shape[-1] * _TOP_Q)).scatter(-1, top, _TOP_Q)
     scores = log_p.gather(-1, ids.clamp(min=0)[..., None])[..., 0] - (q * log_p).sum(-1)
-    return -(scores * _advantages(ids)[:, None] * live).sum() / live.sum()
+    entropy = -(log_p.exp() * log_p).sum(-1).detach()
+    return ((entropy - scores * _advantages(ids)[:, None]) * live).sum() / live.sum()
 
 
 SPECS = [OpSpec("fused_linear_score_centering", Inputs.head, _ours, _eager, sweep=LLAMA_VOCABULARY, benchmarks=())]

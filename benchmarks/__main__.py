@@ -28,6 +28,7 @@ from . import (
     norm_variants,
     policies,
     report,
+    sampled_losses,
     step_ops,
     streams,
     trainers,
@@ -37,7 +38,20 @@ from .case import Settings, installed
 from .timing import free_memory
 
 OPS = from_specs, step_ops, norm_variants, attention
-AREAS = *OPS, mlps, experts, streams, losses, divergences, policies, decoding, training, finetuning, trainers
+AREAS = (
+    *OPS,
+    mlps,
+    experts,
+    streams,
+    losses,
+    divergences,
+    policies,
+    sampled_losses,
+    decoding,
+    training,
+    finetuning,
+    trainers,
+)
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 LIBRARIES = "torch", "triton", "triton-ascend", "transformers", "kernels", "trl", "peft", "bitsandbytes"

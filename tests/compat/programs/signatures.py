@@ -14,7 +14,7 @@ from functools import cache
 WHEEL = zipfile.ZipFile(sys.argv[1])
 FILES = (name for name in WHEEL.namelist() if name.endswith(".py") and name.startswith("liger_kernel/"))
 MODULES = [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in FILES]
-#: As docs/moving-from-liger.md has them: private modules, the backends and what chooses them, then the kernels' insides.
+#: As docs/moving-from-liger.md has them: private modules, the backends and their settings, then the kernels' insides.
 OTHER_MODULES = """
     *._* *.backends* *.cute* *.cutile* *.ops.configure *.transformers.moe
     *.testing *.fused_moe_kernels *.mm_int8int2

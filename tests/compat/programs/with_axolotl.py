@@ -71,7 +71,8 @@ def main():
     compare(lambda ours: figures(run(LIGER if ours else {})[1]))
 
     model, history = run(LIGER | {"liger_use_token_scaling": True, "max_steps": 1})
-    assert float(history[0]["loss"]) < 1 / torch.e, "no more than this is -p log p"
+    (loss,) = (float(entry["loss"]) for entry in history if "loss" in entry)
+    assert loss < 1 / torch.e, "no more than this is -p log p"
     tokens = torch.arange(4, 16, device=DEVICE).view(2, 6)
     each = F.cross_entropy(model.eval()(tokens).logits[:, :-1].mT.double(), tokens[:, 1:], reduction="none")
     torch.testing.assert_close(

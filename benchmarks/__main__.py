@@ -16,6 +16,7 @@ import torch
 from liger_kernels._runtime import default_device
 
 from . import (
+    across_cards,
     attention,
     charts,
     decoding,
@@ -35,7 +36,7 @@ from .case import Settings, installed
 from .timing import free_memory
 
 OPS = from_specs, step_ops, norm_variants, attention
-AREAS = *OPS, mlps, losses, divergences, policies, decoding, training, finetuning, trainers
+AREAS = *OPS, mlps, losses, across_cards, divergences, policies, decoding, training, finetuning, trainers
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 LIBRARIES = "torch", "triton", "triton-ascend", "transformers", "kernels", "trl", "peft", "bitsandbytes"

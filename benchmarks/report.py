@@ -30,6 +30,13 @@ SUITES = {
         "3 matmuls",
         " ({mb:.0f})",
     ),
+    "shard": Suite(
+        "One rank's share of a head over 8 ranks, without the links: ms (MB beyond the gradients)",
+        1e3,
+        "3 matmuls",
+        " ({mb:.0f})",
+    ),
+    "traffic": Suite("Bytes that a rank sends for each token, in rings, for a width of 4096 in bf16"),
     "mlp": Suite("An MLP, forward + backward: ms (peak MB)", 1e3, "", " ({mb:.0f})"),
     "post": Suite("Post-training losses: ms (MB beyond the gradients)", 1e3, "floor", " ({mb:.0f})"),
     "accuracy": Suite("The fused loss's weight gradient in bf16, relative error against fp64", value="{:.4f}"),

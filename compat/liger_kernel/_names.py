@@ -3,6 +3,9 @@
 #: For each module of liger_kernels, the paths that take names from it.
 OFFERED = {
     "liger_kernels.nn": {
+        "megatron.cross_entropy": "LigerMegatronCrossEntropy",
+        "megatron.rms_norm": "LigerMegatronRMSNorm",
+        "megatron.swiglu": "LigerMegatronSwiGLU",
         "ops.cross_entropy": "LigerCrossEntropyFunction",
         "ops.dyt": "LigerDyTFunction",
         "ops.experimental.embedding": "LigerEmbeddingFunction",
@@ -11,7 +14,7 @@ OFFERED = {
         "ops.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
         "ops.fused_linear_jsd": "LigerFusedLinearJSDFunction",
         "ops.fused_linear_kl_div": "LigerFusedLinearKLDivFunction",
-        "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropyFunction",
+        "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropy*Function",
         "ops.fused_neighborhood_attention": "LigerFusedNeighborhoodAttentionFunction",
         "ops.geglu": "LigerGELUMulFunction",
         "ops.group_norm": "LigerGroupNormFunction",
@@ -33,6 +36,7 @@ OFFERED = {
         "ops.swiglu": "LigerSiLUMulFunction LigerFusedGateUpSiLUMulFunction",
         "ops.tiled_mlp": "LigerTiledMLPFunction apply_tiled_mlp",
         "ops.tvd": "LigerTVDLossFunction",
+        "ops.vocab_parallel_cross_entropy": "LigerVocabParallelCEFunction",
         "transformers.cross_entropy": "LigerCrossEntropyLoss",
         "transformers.dyt": "LigerDyT",
         "transformers.experimental.embedding": "LigerEmbedding",
@@ -63,6 +67,7 @@ OFFERED = {
         "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction",
         "transformers.tiled_mlp": "LigerTiledGEGLUMLP LigerTiledSwiGLUMLP",
         "transformers.tvd": "LigerTVDLoss",
+        "transformers.vocab_parallel_cross_entropy": "LigerVocabParallelCrossEntropy",
     },
     "liger_kernels.nn.chunked_loss": {
         "chunked_loss.cosine_similarity_loss": "LigerFusedLinearCosineSimilarity*",
@@ -76,6 +81,7 @@ OFFERED = {
         "chunked_loss.simpo_loss": "LigerFusedLinearSimPO*",
     },
     "liger_kernels.patching": {
+        "megatron.monkey_patch": "apply_liger_kernel_to_megatron",
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
         "transformers.monkey_patch": "apply_liger_kernel_to_* _apply_liger_kernel _apply_liger_kernel_to_instance"
         " MODEL_TYPE_TO_APPLY_LIGER_FN",
@@ -86,6 +92,6 @@ OFFERED = {
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    ISCorrection attn_res backends cute* cutile fsdp functional fused_* megatron mhc moe trainer triton
-    vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
+    ISCorrection attn_res backends cute* cutile fsdp functional fused_* mhc moe trainer triton
+    env_report fixed_fused_linear_cross_entropy
 """

@@ -8,7 +8,9 @@ COMPAT_ENVS := $(COMPAT_LISTS:tests/compat/environments/%.txt=.envs/%/.ready)
 
 $(COMPAT_ENVS): .envs/%/.ready: tests/compat/environments/%.txt | $(VENV)
 	rm -rf $(@D)
-	$(PYTHON) -m pip install --quiet --no-deps --target $(@D)/site-packages -r $< && touch $@ || [ "$$CI" != true ]
+	$(PYTHON) -m pip install --quiet --no-deps $(PIP_OPTIONS) --target $(@D)/site-packages -r $< && touch $@ || [ "$$CI" != true ]
+
+.envs/megatron/.ready: PIP_OPTIONS := --ignore-requires-python
 
 # Liger-Kernel itself, as a file for the tests to install in an environment of their own.
 .envs/liger-wheel/.ready: | $(VENV)

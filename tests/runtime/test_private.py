@@ -256,3 +256,14 @@ def test_the_interpreter_calls_what_is_wrapped(monkeypatch):
         wrap(lambda plain, name=name: lambda *arguments: calls.add(name) or plain(*arguments))
     liger_kernels.rms_norm(torch.ones(1, 4))
     assert calls == {"_patch_lang", "_patch_lang_tensor"}
+
+
+def test_collectives_by_a_group_s_name():
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        values, name = torch.arange(3.0), dist.group.WORLD.group_name
+        assert torch.equal(private.all_gather(values, 1, name), values)
+        assert private.all_reduce(values, name).data_ptr() == values.data_ptr()
+    finally:
+        dist.destroy_process_group()

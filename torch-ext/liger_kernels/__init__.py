@@ -6,6 +6,7 @@ from .layers import liger_rotary_pos_emb
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import CrossEntropyOutput, liger_cross_entropy, liger_fused_linear_cross_entropy
 from .losses.log_probs import DetailedLogProbs, LogProbs, linear_log_probs
+from .losses.shards import VocabShards
 from .nn import (
     LigerCrossEntropyLoss,
     LigerFusedLinearCrossEntropyLoss,
@@ -46,6 +47,7 @@ __all__ = [
     "LigerSiLUMulFunction",
     "LigerSwiGLUMLP",
     "LogProbs",
+    "VocabShards",
     "add_rms_norm",
     "gated_rms_norm",
     "geglu",

@@ -276,3 +276,15 @@ def wrap_tensor_patch(wrap: Callable[[Any], object]) -> None:
     """Replaces the function that gives `tl.tensor` its conversions to Python's numbers."""
     interpreter: Any = import_module("triton.runtime.interpreter")
     interpreter._patch_lang_tensor = wrap(interpreter._patch_lang_tensor)
+
+
+def all_gather(values: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
+    """Along the first axis. These collectives take a group's name, and can be traced. Only the stream waits."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(values, ranks, group))
+
+
+def all_reduce(values: torch.Tensor, group: str) -> torch.Tensor:
+    """The sum, which overwrites `values` unless the call is traced."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor((ops.all_reduce if torch.compiler.is_compiling() else ops.all_reduce_)(values, "sum", group))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._runtime import autocast_dtype, check_choice, check_floats, check_shape
 from ..ops.lm_head.chunks import MAX_BYTES, Linear, Memory
+from ..ops.token_stats.shards import WHOLE, Shard
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -28,23 +29,28 @@ def renamed(
         raise type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
 
 
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
 def refuse_sharded(**tensors: object) -> None:
     for name, tensor in tensors.items():
-        if type(tensor).__name__ == "DTensor":
-            raise TypeError(f"{name} is a DTensor, and a loss needs whole tensors: pass {name}.full_tensor()")
+        if is_dtensor(tensor):
+            raise TypeError(f"{name} is a DTensor, where this loss needs a whole tensor: pass {name}.full_tensor()")
 
 
 def check_class_weight(name: str, weight: Tensor | None, like: Tensor, vocabulary: int) -> None:
     check_floats(input=like, **{name: weight})
     check_shape((vocabulary,), **{name: weight})
+    refuse_sharded(**{name: weight})
     if weight is not None and weight.requires_grad:
         raise ValueError(f"{name} gets no gradient, so it must not require one")
 
 
-def checked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Linear:
+def checked_linear(input: Tensor, weight: Tensor, bias: Tensor | None, shard: Shard = WHOLE) -> Linear:
     """The arguments of `F.linear`, by its rules: one dtype, or any under autocast."""
     check_floats(input=input, weight=weight, bias=bias)
-    if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1] or weight.shape[0] == 0:
+    if weight is None or weight.dim() != 2 or weight.shape[1] != input.shape[-1] or shard.words(weight.shape[0]) == 0:
         got = None if weight is None else tuple(weight.shape)
         raise ValueError(f"weight must have shape (vocabulary, {input.shape[-1]}), not {got}")
     refuse_sharded(input=input, weight=weight, bias=bias)

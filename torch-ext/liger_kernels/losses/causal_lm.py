@@ -8,6 +8,7 @@ from torch import Tensor
 from .._runtime import check_shape
 from ..ops._shared.outputs import at_least_fp32
 from .cross_entropy import CrossEntropyOptions, FusedOptions, Loss, Targets, head_loss, logits_loss
+from .shards import local_logits, local_model
 
 #: The keyword by which a patched model gives the count of labels that it has checked on the host.
 N_LIVE = "_liger_n_live"
@@ -34,6 +35,11 @@ def LigerForCausalLMLoss(
     source = logits if hidden_states is None else hidden_states
     if source is None or (hidden_states is None) != (lm_head_weight is None):
         raise ValueError("hidden_states and lm_head_weight must be given together, or else logits")
+    if lm_head_weight is None:
+        source, shard = local_logits(source, kwargs.get("shards"))
+    else:
+        bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
+        source, lm_head_weight, bias, shard = local_model(source, lm_head_weight, bias, kwargs.get("shards"))
     if shift_labels is None:
         if labels is None or labels.is_floating_point():
             raise TypeError("labels must be a tensor of integers, unless shift_labels is given")
@@ -42,7 +48,7 @@ def LigerForCausalLMLoss(
         shift_labels = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
     elif shift_labels.dim() > 1 and source.dim() > 2:  # either may come flattened
         check_shape(source.shape[:-1], shift_labels=shift_labels)
-    classes = source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0]
+    classes = shard.words(source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0])
     if vocab_size is not None and vocab_size != classes:
         raise ValueError(f"vocab_size is {vocab_size}, but there are {classes} logits for each token")
     flat, target = source.flatten(0, -2), shift_labels.flatten().to(source.device)
@@ -63,7 +69,6 @@ def LigerForCausalLMLoss(
     )
 
     if lm_head_weight is None:
-        return logits_loss(flat, targets, options, at_least_fp32(flat.dtype))
+        return logits_loss(flat, targets, options, at_least_fp32(flat.dtype), shard)
     fused = FusedOptions(**{name: kwargs[name] for name in FusedOptions._fields if name in kwargs})
-    bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
-    return head_loss(flat, lm_head_weight, bias, targets, options, fused)
+    return head_loss(flat, lm_head_weight, bias, targets, options, fused, shard)

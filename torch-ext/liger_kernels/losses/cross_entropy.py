@@ -13,8 +13,10 @@ from ..ops.lm_head.op import linear_stats, linear_total, weighted
 from ..ops.lm_head.reference import Head
 from ..ops.token_stats.op import token_stats
 from ..ops.token_stats.reference import ARGMAX, LOG_PROB, LSE, LSE_SQUARED, TOTAL, StatsOptions, zero_stats
+from ..ops.token_stats.shards import WHOLE, Shard
 from .arguments import check_class_weight, checked_linear, checked_memory
 from .labels import pending_labels
+from .shards import Shards, local_logits, local_model
 
 
 @dataclass
@@ -127,13 +129,15 @@ def _with_metrics(loss: Tensor, tokens: _Tokens, options: CrossEntropyOptions, z
     return CrossEntropyOutput(loss, z_loss, accuracy, predicted)
 
 
-def logits_loss(input: Tensor, targets: Targets, options: CrossEntropyOptions, dtype: torch.dtype | None) -> Loss:
+def logits_loss(
+    input: Tensor, targets: Targets, options: CrossEntropyOptions, dtype: torch.dtype | None, shard: Shard = WHOLE
+) -> Loss:
     """Cross entropy of (tokens, vocabulary) logits, in `dtype` or else in theirs."""
     options.check()
     check_floats(input=input)
     if input.dim() != 2:
         raise ValueError(f"input must have shape (tokens, vocabulary), not {tuple(input.shape)}")
-    vocabulary, dtype = input.shape[1], dtype or input.dtype
+    vocabulary, dtype = shard.words(input.shape[1]), dtype or input.dtype
     check_class_weight("weight", targets.class_weight, input, vocabulary)
     labels, wait = pending_labels(
         targets.labels,
@@ -142,8 +146,12 @@ def logits_loss(input: Tensor, targets: Targets, options: CrossEntropyOptions, d
         ignore_index=options.ignore_index,
         skip_ignored=False,
         n_live=targets.n_live,
+        shard=shard,
     )
-    stats = token_stats(input, labels, options.stats(), targets.class_weight if options.label_smoothing else None)
+    if shard.group:  # the ranks must be known to agree before they meet again
+        wait()
+    class_weight = shard.own_part(targets.class_weight, input.shape[1]) if options.label_smoothing else None
+    stats = token_stats(input, labels, options.stats(), class_weight, shard)
     coefficients = _coefficients(options, targets, labels, vocabulary, input)
     terms = weighted(stats, coefficients, by_prob=options.use_token_scaling)
     loss = terms.sum(1) if options.reduction == "none" else terms.sum()
@@ -158,10 +166,11 @@ def head_loss(
     targets: Targets,
     options: CrossEntropyOptions,
     fused: FusedOptions,
+    shard: Shard = WHOLE,
 ) -> Loss:
     """Cross entropy of `F.linear(input, weight, bias)`, in fp32."""
-    linear = checked_linear(input, weight, bias)
-    vocabulary, by_prob = weight.shape[0], bool(options.use_token_scaling)
+    linear = checked_linear(input, weight, bias, shard)
+    vocabulary, by_prob = shard.words(weight.shape[0]), bool(options.use_token_scaling)
     check_class_weight("ce_weight", targets.class_weight, input, vocabulary)
     memory = checked_memory(linear, fused.max_bytes, fused.accum_dtype, fused.chunk_mem_const)
     options.check()
@@ -172,10 +181,12 @@ def head_loss(
         ignore_index=options.ignore_index,
         skip_ignored=fused.skip_ignored,
         n_live=targets.n_live,
+        shard=shard,
     )
     # The device idles from the wait until the first matmul, so all that can be is queued before it.
     coefficients = _coefficients(options, targets, labels, vocabulary, linear.hidden)
-    head = Head(linear, labels, kept=wait(), class_weight=targets.class_weight if options.label_smoothing else None)
+    class_weight = shard.own_part(targets.class_weight, len(weight)) if options.label_smoothing else None
+    head = Head(linear, labels, wait(), class_weight, shard)
     if options.reduction == "none":
         stats = linear_stats(head, options.stats(), memory)
         loss = weighted(stats, coefficients, by_prob=by_prob).sum(1)
@@ -200,12 +211,17 @@ def liger_cross_entropy(
     return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
+    *,
+    shards: Shards = None,
 ) -> Loss:
     """`F.cross_entropy` of (tokens, vocabulary) logits and class indices; a `CrossEntropyOutput` if more is asked for.
 
     `softcap` applies `softcap * tanh(input / softcap)` first, and `lse_square_scale` weighs a z-loss, the square of
     the log-sum-exp. The loss has input's dtype unless `loss_dtype` is fp32. `in_place` permits overwriting the
     logits, which is never needed.
+
+    Logits that are sharded by vocabulary come as a DTensor, or as this rank's with `shards`: a process group or a
+    `VocabShards`. Every rank gives the same target, and gets the same loss as a plain tensor.
     """
     check_choice((None, torch.float32), loss_dtype=loss_dtype)
     if size_average is not None or reduce is not None:  # torch's old spelling of the reduction
@@ -220,7 +236,8 @@ def liger_cross_entropy(
         return_token_accuracy=return_token_accuracy,
         return_predicted_tokens=return_predicted_tokens,
     )
-    return logits_loss(input, Targets(target, class_weight=weight), options, loss_dtype)
+    logits, shard = local_logits(input, shards)
+    return logits_loss(logits, Targets(target, class_weight=weight), options, loss_dtype, shard)
 
 
 def liger_fused_linear_cross_entropy(
@@ -243,6 +260,7 @@ def liger_fused_linear_cross_entropy(
     *,
     max_bytes: int = MAX_BYTES,
     skip_ignored: bool = True,
+    shards: Shards = None,
 ) -> Loss:
     """`liger_cross_entropy` of `F.linear(input, weight, bias)` in fp32, without ever holding all the logits.
 
@@ -250,6 +268,9 @@ def liger_fused_linear_cross_entropy(
     `accum_dtype=torch.float32` sums the weight's gradient over the chunks in fp32, in a buffer of its own.
     `skip_ignored` saves the work of ignored tokens, for which the host waits for the device once; under
     torch.compile and in a CUDA graph it never does. `use_token_scaling` weighs a token by its label's probability.
+
+    A head that is sharded by vocabulary comes as a DTensor, or as this rank's rows with `shards`: a process group or a
+    `VocabShards`. Every rank gives the same input and target, and gets the same loss and input's whole gradient.
     """
     options = CrossEntropyOptions(
         ignore_index=ignore_index,
@@ -265,4 +286,5 @@ def liger_fused_linear_cross_entropy(
     fused = FusedOptions(
         max_bytes=max_bytes, accum_dtype=accum_dtype, chunk_mem_const=chunk_mem_const, skip_ignored=skip_ignored
     )
-    return head_loss(input, weight, bias, Targets(target, class_weight=ce_weight), options, fused)
+    input, weight, bias, shard = local_model(input, weight, bias, shards)
+    return head_loss(input, weight, bias, Targets(target, class_weight=ce_weight), options, fused, shard)

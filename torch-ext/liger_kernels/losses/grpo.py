@@ -14,7 +14,8 @@ from ..ops.token_stats.op import token_stats
 from ..ops.token_stats.reference import LOG_PROB, StatsOptions
 from .arguments import renamed
 from .labels import checked_labels
-from .sequences import Model, Targets, constant, reference_log_probs, reference_model, sequence_head
+from .sequences import Targets, constant, policy_model, reference_log_probs, reference_model, sequence_head
+from .shards import Shards
 
 _CLIPPED, _SOFT = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo"), ("cispo", "sapo", "vespo")
 _MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused
@@ -233,11 +234,13 @@ def liger_fused_linear_grpo(
     num_items_in_batch: Tensor | int | None = None,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """The loss from (batch, tokens, width) hidden states; as metrics, the KL unless beta is 0, and the share clipped.
 
     The reference is `ref_per_token_logps`, or else `ref_input` and its head. `num_items_in_batch` counts the tokens of
     all ranks. `max_bytes` bounds the working memory, and takes the place of the hints `compiled` and `chunk_size`.
+    `shards` is that of `liger_fused_linear_cross_entropy`, for both heads.
     """
     options = GrpoOptions(
         loss_type=loss_type,
@@ -260,12 +263,16 @@ def liger_fused_linear_grpo(
     ids, mask = renamed(names, _completions, _input, selected_token_ids, attention_mask, spare_positions=0)
     targets, scaled, shape = Targets(ids, ignore_index=_MASKED), _scaled(temperature), tuple(ids.shape)
     head = sequence_head(
-        Model(_input, weight, bias), targets, max_bytes, target="selected_token_ids", ignore_index="masked"
+        policy_model(_input, weight, bias, shards),
+        targets,
+        max_bytes,
+        target="selected_token_ids",
+        ignore_index="masked",
     )
     old = None if old_per_token_logps is None else constant("old_per_token_logps", old_per_token_logps, _input, shape)
     ref = None
     if use_ref_model and beta and ref_per_token_logps is None and ref_input is not None:
-        ref = reference_log_probs(reference_model(ref_input, ref_weight, ref_bias), targets, scaled, max_bytes)
+        ref = reference_log_probs(reference_model(ref_input, ref_weight, ref_bias, shards), targets, scaled, max_bytes)
     elif use_ref_model and beta:
         ref = constant("ref_per_token_logps", ref_per_token_logps, _input, shape)
     batch = _Batch(options, Rollout(ids, mask, advantages, old, ref, vllm_is_ratio), like=_input)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import check_shape, copy_to_host, leaves_checks_to_host, may_wait, positions, private
+from ..ops.token_stats.shards import WHOLE, Shard, from_each_rank
 from .arguments import refuse_sharded
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -46,12 +47,63 @@ def _kept(live: Tensor, n_live: int, skip_ignored: bool) -> Tensor | None:
     return positions(live, n_live) if skip_ignored and n_live < len(live) * (1 - _WORTH_SKIPPING) else None
 
 
+class _Report(NamedTuple):
+    """What a rank of a sharded vocabulary tells the others of its ids."""
+
+    n_live: int
+    n_bad: int
+    checksum: int
+    layout: int  #: of the shards, as it takes them to be
+
+
+def _compared_with_other_ranks(
+    name: str, ids: Tensor, bad: Tensor, live: Tensor, shard: Shard, *, on_host: bool
+) -> Callable[[], int | None]:
+    """Ranks that disagree would wait for each other for ever, so all of them learn of a fault on any, and raise.
+
+    The result does so, and gives the count of live ids. Unless the check is `on_host`, it is a device assertion.
+    """
+    checksum = ((ids + 2) * torch.arange(1, len(ids) + 1, device=ids.device)).sum()
+    layout = checksum.new_full((), shard.vocabulary * 2**32 + shard.widest)
+    table = from_each_rank(torch.stack((live.sum(), bad.sum(), checksum, layout)), shard)
+    if not on_host:
+        is_sound = (table == table[0]).all() & ~bad.any()
+        private.assert_on_device(is_sound, f"{name} holds a bad id, or it or the shards differ between the ranks")
+        return lambda: None
+    read = copy_to_host(table)
+
+    def wait() -> int:
+        reports = [_Report(*row) for row in read().tolist()]
+        own = reports[shard.rank]
+        if any(report.layout != own.layout for report in reports):
+            raise ValueError("the ranks differ in their number of words: give shards=VocabShards(group, sizes)")
+        for rank, report in enumerate(reports):
+            if report.n_bad:
+                which = ids[bad][0].item() if rank == shard.rank else "an id"
+                raise ValueError(f"{name} holds {which} on rank {rank}, which is not in [0, {shard.vocabulary})")
+        if any(report != own for report in reports):
+            raise ValueError(
+                f"{name} differs between the ranks that share the vocabulary, which must all have the same tokens. "
+                "A head that FSDP has sharded has to be gathered first"
+            )
+        return own.n_live
+
+    return wait
+
+
 def pending_labels(
-    target: Tensor, like: Tensor, *, vocabulary: int, ignore_index: int, skip_ignored: bool, n_live: int | None = None
+    target: Tensor,
+    like: Tensor,
+    *,
+    vocabulary: int,
+    ignore_index: int,
+    skip_ignored: bool,
+    n_live: int | None = None,
+    shard: Shard = WHOLE,
 ) -> PendingLabels:
     """Starts to count the labels of `like`'s rows. Where the host must not wait, a bad one is a device assertion.
 
-    `n_live` is the count for labels that the host has checked already.
+    `n_live` is the count for labels that the host has checked already. With a `shard`, it is a collective call.
     """
     _check_integers("target", target)
     refuse_sharded(input=like, target=target)
@@ -63,10 +115,19 @@ def pending_labels(
     check_ignore_index(ignore_index)
     target = target.flatten().long()
     live = target != ignore_index
-    if n_live is not None:
+    if n_live is not None and not shard.group:
         return PendingLabels(torch.where(live, target, -1).int(), wait=lambda: _kept(live, n_live, skip_ignored))
     known = (target >= 0) & (target < vocabulary)
     labels, bad = torch.where(live & known, target, -1).int(), live & ~known
+    if shard.group:  # whatever the host knows of this rank's labels, it knows nothing of the others'
+        on_host = _host_checks(like.device, wait=skip_ignored and n_live is None)
+        counted = _compared_with_other_ranks("target", target, bad, live, shard, on_host=on_host)
+
+        def wait_for_all() -> Tensor | None:
+            count = counted() if on_host else n_live
+            return None if count is None else _kept(live, count, skip_ignored)
+
+        return PendingLabels(labels, wait_for_all)
     if not _host_checks(like.device, wait=skip_ignored):
         private.assert_on_device(~bad.any(), "target holds a label that is neither in the vocabulary nor ignore_index")
         return PendingLabels(labels, wait=lambda: None)
@@ -83,16 +144,24 @@ def pending_labels(
 
 
 def checked_labels(
-    target: Tensor, like: Tensor, *, vocabulary: int, ignore_index: int, skip_ignored: bool = False
+    target: Tensor,
+    like: Tensor,
+    *,
+    vocabulary: int,
+    ignore_index: int,
+    skip_ignored: bool = False,
+    shard: Shard = WHOLE,
 ) -> Labels:
     """`pending_labels`, waited for at once."""
     labels, wait = pending_labels(
-        target, like, vocabulary=vocabulary, ignore_index=ignore_index, skip_ignored=skip_ignored
+        target, like, vocabulary=vocabulary, ignore_index=ignore_index, skip_ignored=skip_ignored, shard=shard
     )
     return Labels(labels, kept=wait())
 
 
-def checked_ids(name: str, ids: Tensor | None, target: Tensor, vocabulary: int, *, wait: bool) -> Tensor:
+def checked_ids(
+    name: str, ids: Tensor | None, target: Tensor, vocabulary: int, *, wait: bool, shard: Shard = WHOLE
+) -> Tensor:
     """Some token ids for each target, padded with -1, as (tokens, k) in int64. None gives k = 0.
 
     Unless the host may `wait` for the device, a bad id is a device assertion.
@@ -106,7 +175,10 @@ def checked_ids(name: str, ids: Tensor | None, target: Tensor, vocabulary: int, 
         raise ValueError(f"{name} is on {ids.device}, but target is on {target.device}")
     rows = ids.reshape(target.numel(), ids.shape[-1]).long()
     bad = (rows < -1) | (rows >= vocabulary)
-    if not _host_checks(ids.device, wait=wait):
+    if shard.group:
+        flat, on_host = rows.flatten(), _host_checks(ids.device, wait=wait)
+        _compared_with_other_ranks(name, flat, bad.flatten(), flat >= 0, shard, on_host=on_host)()
+    elif not _host_checks(ids.device, wait=wait):
         private.assert_on_device(~bad.any(), f"{name} holds an id that is neither in the vocabulary nor -1")
     elif bad.any():
         raise ValueError(f"{name} holds {rows[bad][0].item()}, which is neither in [0, {vocabulary}) nor -1")

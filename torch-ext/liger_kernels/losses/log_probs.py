@@ -14,6 +14,7 @@ from ..ops.lm_head.reference import Head
 from ..ops.token_stats.reference import ARGMAX, ENTROPY, LOG_PROB, LSE, TOTAL, StatsOptions, scaled_and_capped
 from .arguments import checked_linear, checked_memory
 from .labels import checked_ids, checked_labels
+from .shards import Shards, local_model
 
 
 class LogProbs(NamedTuple):
@@ -69,6 +70,7 @@ def linear_log_probs(
     accum_dtype: torch.dtype | None = None,
     max_bytes: int = MAX_BYTES,
     skip_ignored: bool = True,
+    shards: Shards = None,
 ) -> LogProbs | DetailedLogProbs:
     """`log_softmax(F.linear(input, weight, bias) / temperature)` at `target`, without ever holding all the logits.
 
@@ -80,18 +82,19 @@ def linear_log_probs(
     those tokens and the target, as after top-k or top-p sampling; the other statistics stay the whole vocabulary's.
     The second asks for those tokens' log-probabilities too, under the same normalisation and 0 at the padding.
 
-    The last three arguments are those of `liger_fused_linear_cross_entropy`.
+    The last four arguments are those of `liger_fused_linear_cross_entropy`.
     """
     check_number("temperature", temperature, 0, closed=False)
     check_number("logit_scale", logit_scale)
     if softcap is not None:
         check_number("softcap", softcap, 0, closed=False)
-    linear = checked_linear(input, weight, bias)
-    memory, vocabulary = checked_memory(linear, max_bytes, accum_dtype), weight.shape[0]
+    input, weight, bias, shard = local_model(input, weight, bias, shards)
+    linear = checked_linear(input, weight, bias, shard)
+    memory, vocabulary = checked_memory(linear, max_bytes, accum_dtype), shard.words(weight.shape[0])
     labels, kept = checked_labels(
-        target, input, vocabulary=vocabulary, ignore_index=ignore_index, skip_ignored=skip_ignored
+        target, input, vocabulary=vocabulary, ignore_index=ignore_index, skip_ignored=skip_ignored, shard=shard
     )
-    head = Head(linear, labels, kept)
+    head = Head(linear, labels, kept, shard=shard)
     options = StatsOptions(
         scale=logit_scale / temperature,
         softcap=(softcap or 0.0) / temperature,
@@ -105,8 +108,8 @@ def linear_log_probs(
         stats = linear_stats(head, options, memory)
         log_probs = stats[:, LOG_PROB]
     else:
-        scored = checked_ids("score_ids", score_ids, target, vocabulary, wait=skip_ignored)
-        support = checked_ids("support_ids", support_ids, target, vocabulary, wait=skip_ignored)
+        scored = checked_ids("score_ids", score_ids, target, vocabulary, wait=skip_ignored, shard=shard)
+        support = checked_ids("support_ids", support_ids, target, vocabulary, wait=skip_ignored, shard=shard)
         if support_ids is not None:
             support = _label_then_rivals(support, labels, vocabulary)
         ids, widths = torch.cat((support, scored), 1), [support.shape[1], scored.shape[1]]

@@ -2,7 +2,7 @@
 
 `_input` is (batch, tokens, width) and `target` is (batch, tokens). For pairs, the chosen sequences are the first half
 of the batch. Each returns the loss and a tuple of metrics. `max_bytes` bounds the working memory, and takes the place
-of the hints `compiled` and `chunk_size`.
+of the hints `compiled` and `chunk_size`. `shards` is that of `liger_fused_linear_cross_entropy`, for both heads.
 """
 
 import math
@@ -18,9 +18,11 @@ from ..ops._shared.outputs import at_least_fp32
 from ..ops.lm_head.objective import MAX_BYTES, Groups, LossAndMetrics, linear_objective
 from ..ops.lm_head.reference import Head
 from ..ops.token_stats.reference import StatsOptions
+from ..ops.token_stats.shards import summed
 from .arguments import renamed
 from .labels import checked_labels
-from .sequences import Model, Targets, constant, reference_log_probs, reference_model, sequence_head
+from .sequences import Targets, constant, policy_model, reference_log_probs, reference_model, sequence_head
+from .shards import Model, Shards
 
 
 def _smoothed(margin: Tensor, smoothing: float) -> Tensor:
@@ -67,7 +69,7 @@ class _Sequences(NamedTuple):
 
 def _sequences(model: Model, reference: Model | None, targets: Targets, max_bytes: int, *, average: bool) -> _Sequences:
     head = sequence_head(model, targets, max_bytes)
-    input, weight, bias = model
+    input, weight, bias, shard = model
     dtype = at_least_fp32(input.dtype)
     shares = (head.labels >= 0).view(targets.ids.shape).to(dtype)
     if average:
@@ -77,7 +79,7 @@ def _sequences(model: Model, reference: Model | None, targets: Targets, max_byte
         logit_sums = (wide_sum(input, 1, dtype) * wide_sum(weight, 0, dtype)).sum(1)
         if bias is not None:
             logit_sums = logit_sums + input.shape[1] * bias.sum(dtype=dtype)
-    return _Sequences(head, shares, log_probs, logit_sums)
+    return _Sequences(head, shares, log_probs, summed(logit_sums, shard))
 
 
 class _PairOptions(NamedTuple):
@@ -98,7 +100,13 @@ def _with_own_nll_labels(head: Head, model: Model, targets: Targets, nll_target:
     input, pairs = model.input, targets.ids.shape[0] // 2
     names = {"input": "_input", "target": "nll_target"}
     checked = renamed(
-        names, checked_labels, nll_target, input, vocabulary=model.weight.shape[0], ignore_index=targets.ignore_index
+        names,
+        checked_labels,
+        nll_target,
+        input,
+        vocabulary=model.vocabulary,
+        ignore_index=targets.ignore_index,
+        shard=model.shard,
     )
     labels, nll_labels = head.labels.view(targets.ids.shape), checked.labels.view(targets.ids.shape)[:pairs]
     chosen, rejected = labels[:pairs].where(labels[:pairs] >= 0, nll_labels), labels[pairs:]
@@ -107,7 +115,7 @@ def _with_own_nll_labels(head: Head, model: Model, targets: Targets, nll_target:
     if not may_wait(input.device) or differs.any():
         input, twice = torch.cat((input, input[:pairs])), differs
         rows.append(nll_labels.where(differs, -1))
-    head = sequence_head(Model(input, model.weight, model.bias), Targets(torch.cat(rows), ignore_index=-1), max_bytes)
+    head = sequence_head(model._replace(input=input), Targets(torch.cat(rows), ignore_index=-1), max_bytes)
     return _NllTokens(head, counted=nll_labels >= 0, twice=twice)
 
 
@@ -135,7 +143,7 @@ def _paired(
     else:
         tokens = _NllTokens(sequences.head, counted=has_label[:pairs], twice=None)
     groups = Groups(members=2 if tokens.twice is None else 3, n_groups=pairs, length=length)
-    mean_logits = sequences.logit_sums.view(2, pairs).sum(1) / max(1, pairs * length * model.weight.shape[0])
+    mean_logits = sequences.logit_sums.view(2, pairs).sum(1) / max(1, pairs * length * model.vocabulary)
     # A side with no label has no mean. Without a reference, the 0 that stands for it would pass for certainty.
     judged = has_label.any(1).view(2, pairs).all(0) | (not options.average or reference is not None)
     shares = sequences.shares.view(2, pairs, length)
@@ -178,14 +186,15 @@ def liger_fused_linear_dpo(
     alpha: float = 1.0,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """Metrics: chosen and rejected log-probabilities, their mean logits, the NLL, and chosen and rejected rewards."""
     formula = dpo_formula(loss_type, beta, label_smoothing, discopop_tau)
-    reference = reference_model(ref_input, ref_weight, ref_bias) if use_ref_model else None
+    reference = reference_model(ref_input, ref_weight, ref_bias, shards) if use_ref_model else None
     options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=average_log_prob, max_bytes=max_bytes)
     return _paired(
         lambda chosen, rejected: (formula(beta * chosen, beta * rejected),),
-        Model(_input, weight, bias),
+        policy_model(_input, weight, bias, shards),
         Targets(target, ignore_index),
         options,
         reference=reference,
@@ -207,13 +216,14 @@ def liger_fused_linear_cpo(
     chunk_size: int = 1,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """DPO's sigmoid loss without a reference, plus `alpha` times the chosen tokens' NLL. The metrics are DPO's."""
     check_number("label_smoothing", label_smoothing, 0, 1)
     options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=average_log_prob, max_bytes=max_bytes)
     return _paired(
         lambda chosen, rejected: (_smoothed(beta * (chosen - rejected), label_smoothing),),
-        Model(_input, weight, bias),
+        policy_model(_input, weight, bias, shards),
         Targets(target, ignore_index),
         options,
     )
@@ -234,6 +244,7 @@ def liger_fused_linear_simpo(
     chunk_size: int = 1,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """CPO on mean log-probabilities, which asks for a margin of `gamma`."""
     check_number("label_smoothing", label_smoothing, 0, 1)
@@ -241,7 +252,7 @@ def liger_fused_linear_simpo(
     options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=True, max_bytes=max_bytes)
     return _paired(
         lambda chosen, rejected: (_smoothed(beta * (chosen - rejected) - gamma, label_smoothing),),
-        Model(_input, weight, bias),
+        policy_model(_input, weight, bias, shards),
         Targets(target, ignore_index),
         options,
     )
@@ -260,6 +271,7 @@ def liger_fused_linear_orpo(
     chunk_size: int = 1,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """`nll_target` gives the NLL its own labels. After DPO's metrics: the log odds ratio's log-sigmoid, and itself."""
 
@@ -270,7 +282,13 @@ def liger_fused_linear_orpo(
         return -beta * fit, fit, first - second
 
     options = _PairOptions(beta, alpha=1.0, with_nll=compute_nll_loss, average=True, max_bytes=max_bytes)
-    return _paired(formula, Model(_input, weight, bias), Targets(target, ignore_index), options, nll_target=nll_target)
+    return _paired(
+        formula,
+        policy_model(_input, weight, bias, shards),
+        Targets(target, ignore_index),
+        options,
+        nll_target=nll_target,
+    )
 
 
 def liger_fused_linear_kto(
@@ -291,11 +309,12 @@ def liger_fused_linear_kto(
     chunk_size: int = 1,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """`preference_labels` marks the chosen. Metrics: chosen and rejected sums of log-probabilities, logits, rewards."""
     check_number("beta", beta, 0)
-    reference = reference_model(ref_input, ref_weight, ref_bias) if use_ref_model else None
-    model, targets = Model(_input, weight, bias), Targets(target, ignore_index)
+    reference = reference_model(ref_input, ref_weight, ref_bias, shards) if use_ref_model else None
+    model, targets = policy_model(_input, weight, bias, shards), Targets(target, ignore_index)
     sequences = _sequences(model, reference, targets, max_bytes, average=average_log_prob)
     baseline = 0 if sequences.reference is None else sequences.reference
     batch, length = target.shape

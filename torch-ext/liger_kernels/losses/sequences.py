@@ -13,14 +13,9 @@ from ..ops.lm_head.reference import Head
 from ..ops.token_stats.reference import LOG_PROB, StatsOptions
 from .arguments import checked_linear, checked_memory, renamed
 from .labels import checked_labels
+from .shards import Model, Shards, local_model
 
-
-class Model(NamedTuple):
-    """A model's (batch, tokens, width) hidden states and its head, as the caller gave them."""
-
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
+_OF_REFERENCE = {"input": "ref_input", "weight": "ref_weight", "bias": "ref_bias"}
 
 
 class Targets(NamedTuple):
@@ -28,26 +23,35 @@ class Targets(NamedTuple):
     ignore_index: int
 
 
-def reference_model(input: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Model:
+def policy_model(input: Tensor, weight: Tensor, bias: Tensor | None, shards: Shards) -> Model:
+    return renamed({"input": "_input"}, local_model, input, weight, bias, shards)
+
+
+def reference_model(input: Tensor | None, weight: Tensor | None, bias: Tensor | None, shards: Shards) -> Model:
     if input is None or weight is None:
         check_floats(ref_input=input)
         raise ValueError("ref_weight must be given with ref_input")
-    return Model(input, weight, bias)
+    return renamed(_OF_REFERENCE, local_model, input, weight, bias, shards)
 
 
 def _head(model: Model, targets: Targets, max_bytes: int) -> Head:
-    input, weight, bias = model
+    input, weight, bias, shard = model
     if isinstance(input, Tensor) and input.is_floating_point() and getattr(weight, "dtype", None) == torch.float32:
         if input.dtype != torch.float64 and autocast_dtype(input.device) is None:  # a head that is kept in fp32
             input = input.float()
-    linear = checked_linear(input, weight, bias)
+    linear = checked_linear(input, weight, bias, shard)
     checked_memory(linear, max_bytes)
     labels, kept = checked_labels(
-        targets.ids, input, vocabulary=weight.shape[0], ignore_index=targets.ignore_index, skip_ignored=True
+        targets.ids,
+        input,
+        vocabulary=model.vocabulary,
+        ignore_index=targets.ignore_index,
+        skip_ignored=True,
+        shard=shard,
     )
     if input.dim() != 3:
         raise ValueError(f"input must have shape (batch, tokens, width), not {tuple(input.shape)}")
-    return Head(linear, labels, kept)
+    return Head(linear, labels, kept, shard=shard)
 
 
 def sequence_head(model: Model, targets: Targets, max_bytes: int, /, **names: str) -> Head:
@@ -60,7 +64,7 @@ def reference_log_probs(model: Model, targets: Targets, options: StatsOptions, m
     if isinstance(input, Tensor) and (input.shape[:-1] != ids.shape or input.device != ids.device):
         raise ValueError(f"ref_input must hold {tuple(ids.shape)} tokens on {ids.device}, as _input does")
     with torch.no_grad():
-        head = sequence_head(model, targets, max_bytes, input="ref_input", weight="ref_weight", bias="ref_bias")
+        head = sequence_head(model, targets, max_bytes, **_OF_REFERENCE)
         return linear_stats(head, options, Memory(max_bytes))[:, LOG_PROB].reshape(ids.shape)
 
 

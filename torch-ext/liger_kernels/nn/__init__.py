@@ -14,6 +14,7 @@ from .functional import *
 from .grpo import GrpoLossFunction, fused_selective_log_softmax, triton_grpo_loss
 from .losses import *
 from .manual_passes import *
+from .megatron import *
 from .mlps import *
 from .norm_variants import *
 from .norms import *
@@ -21,6 +22,7 @@ from .relu_squared import *
 from .rotary import *
 from .softmax import *
 from .tiled import *
+from .vocab_parallel import *
 
 __all__ = ["chunked_loss"]
 __all__ += [name for name, value in globals().items() if name[0] != "_" and callable(value)]

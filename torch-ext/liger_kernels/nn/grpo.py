@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..losses.grpo import GrpoOptions, Rollout, fused_selective_log_softmax, liger_fused_linear_grpo, loss_from_logits
+from ..losses.shards import Shards
 from ..ops.lm_head.objective import MAX_BYTES, LossAndMetrics
 from .losses import Configured
 
@@ -41,6 +42,7 @@ class LigerFusedLinearGRPOLoss(Configured):
         vespo_lambda_neg: float = 2.0,
         *,
         max_bytes: int = MAX_BYTES,
+        shards: Shards = None,
     ) -> None:
         super().__init__(locals())
         GrpoOptions(**{name: getattr(self, name) for name in GrpoOptions._fields}).check()

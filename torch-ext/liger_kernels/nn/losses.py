@@ -13,6 +13,7 @@ from ..losses.cross_entropy import (
     liger_cross_entropy,
     liger_fused_linear_cross_entropy,
 )
+from ..losses.shards import Shards
 from ..ops.lm_head.chunks import MAX_BYTES
 
 __all__ = [
@@ -62,6 +63,8 @@ class LigerCrossEntropyLoss(_Loss):
         return_predicted_tokens: bool = False,
         loss_dtype: torch.dtype | None = None,
         in_place: bool = False,
+        *,
+        shards: Shards = None,
     ) -> None:
         super().__init__("weight", locals())
         check_choice((None, torch.float32), loss_dtype=loss_dtype)
@@ -89,6 +92,7 @@ class LigerFusedLinearCrossEntropyLoss(_Loss):
         *,
         max_bytes: int = MAX_BYTES,
         skip_ignored: bool = True,
+        shards: Shards = None,
     ) -> None:
         super().__init__("ce_weight", locals())
 

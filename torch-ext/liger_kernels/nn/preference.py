@@ -10,6 +10,7 @@ from ..losses.preference import (
     liger_fused_linear_orpo,
     liger_fused_linear_simpo,
 )
+from ..losses.shards import Shards
 from ..ops.lm_head.objective import MAX_BYTES, LossAndMetrics
 from .losses import Configured
 
@@ -48,6 +49,7 @@ class LigerFusedLinearDPOLoss(Configured):
         discopop_tau: float = 0.05,
         *,
         max_bytes: int = MAX_BYTES,
+        shards: Shards = None,
     ) -> None:
         super().__init__(locals())
         dpo_formula(loss_type, beta, label_smoothing, discopop_tau)  # refuses bad options before training starts
@@ -80,6 +82,7 @@ class LigerFusedLinearCPOLoss(Configured):
         chunk_size: int = 1,
         *,
         max_bytes: int = MAX_BYTES,
+        shards: Shards = None,
     ) -> None:
         super().__init__(locals())
 
@@ -100,6 +103,7 @@ class LigerFusedLinearSimPOLoss(Configured):
         chunk_size: int = 1,
         *,
         max_bytes: int = MAX_BYTES,
+        shards: Shards = None,
     ) -> None:
         super().__init__(locals())
 
@@ -117,6 +121,7 @@ class LigerFusedLinearORPOLoss(Configured):
         chunk_size: int = 1,
         *,
         max_bytes: int = MAX_BYTES,
+        shards: Shards = None,
     ) -> None:
         super().__init__(locals())
 
@@ -142,6 +147,7 @@ class LigerFusedLinearKTOLoss(Configured):
         chunk_size: int = 1,
         *,
         max_bytes: int = MAX_BYTES,
+        shards: Shards = None,
     ) -> None:
         super().__init__(locals())
 

@@ -6,6 +6,7 @@ below it.
 """
 
 from .instance import PatchReport, patch, unpatch
+from .integrations.megatron import apply_liger_kernel_to_megatron
 from .liger_api import (
     APPLY_FUNCTIONS,
     MODEL_TYPE_TO_APPLY_LIGER_FN,
@@ -25,6 +26,7 @@ __all__ = [
     "StepReport",
     "_apply_liger_kernel",
     "_apply_liger_kernel_to_instance",
+    "apply_liger_kernel_to_megatron",
     "last_step",
     "patch",
     "stop_patching_new_models",

@@ -69,7 +69,7 @@ def schedule(head: Head, groups: Groups | None, max_bytes: int) -> Schedule:
     else:
         ends = (labels >= 0).view(groups).sum((0, 2)).cumsum(0).tolist()
         kept = by_group[labels[by_group] >= 0]
-    token_bytes = bytes_a_token(head.linear.hidden, len(head.linear.weight), gathered=kept is not None)
+    token_bytes = bytes_a_token(head.linear.hidden, head.columns, gathered=kept is not None)
     return Schedule(kept, _visits(ends, max(1, max_bytes // token_bytes)))
 
 
@@ -129,7 +129,7 @@ def linear_objective(
         loss, metrics = objective(stats[:, LOG_PROB])
         return with_precomputed_grads(loss, linear, grads), metrics
     if torch.is_grad_enabled() and any(wanted_of(linear)):
-        head = Head(with_own_head(linear), head.labels, head.kept)
+        head = Head(with_own_head(linear), head.labels, head.kept, shard=head.shard)
     stats = linear_stats(head, options, Memory(max_bytes, accum_dtype=linear.weight.dtype))
     loss, metrics = objective(stats[:, LOG_PROB])
     return loss, tuple(metric.detach() for metric in metrics)

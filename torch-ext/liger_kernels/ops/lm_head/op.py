@@ -8,6 +8,7 @@ from torch import Tensor
 from ... import _runtime as rt
 from .._shared.precomputed import with_precomputed_grads
 from ..token_stats.reference import LOG_PROB, StatsOptions
+from ..token_stats.shards import Shard
 from .chunks import Linear, LinearWanted, Memory, wanted_of
 from .passes import backward, forward
 from .reference import Head, reference
@@ -22,6 +23,7 @@ class _State(NamedTuple):
     options: StatsOptions
     memory: Memory
     wanted: LinearWanted
+    shard: Shard
 
 
 class _LinearStats(torch.autograd.Function):
@@ -40,13 +42,14 @@ class _LinearStats(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, labels, kept, class_weight)
         ctx.state = state
-        return forward(Head(Linear(hidden, weight, bias), labels, kept, class_weight), state.options, state.memory)
+        head = Head(Linear(hidden, weight, bias), labels, kept, class_weight, state.shard)
+        return forward(head, state.options, state.memory)
 
     @staticmethod
     def backward(ctx: rt.Context[_State], upstream: Tensor) -> tuple[Tensor | None, ...]:
         rt.first_order_only("the fused linear loss")
         hidden, weight, bias, labels, kept, class_weight = ctx.saved_tensors
-        head = Head(Linear(hidden, weight, bias), labels, kept, class_weight)
+        head = Head(Linear(hidden, weight, bias), labels, kept, class_weight, ctx.state.shard)
         grads = backward(head, upstream, ctx.state.options, ctx.state.memory, ctx.state.wanted).grads
         return grads.hidden, grads.weight, grads.bias, None, None, None, None
 
@@ -62,7 +65,7 @@ def linear_stats(head: Head, options: StatsOptions, memory: Memory) -> Tensor:
     if route == rt.REFERENCE:
         return reference(head, options, memory)
     if route == rt.AUTOGRAD:
-        state = _State(options, memory, wanted_of(head.linear))
+        state = _State(options, memory, wanted_of(head.linear), head.shard)
         return rt.apply(_LinearStats, *head.linear, head.labels, head.kept, head.class_weight, state)
     return forward(head, options, memory)
 

@@ -29,7 +29,7 @@ class Visit(NamedTuple):
 
 
 def _token_bytes(head: Head) -> int:
-    return bytes_a_token(head.linear.hidden, len(head.linear.weight), gathered=head.kept is not None)
+    return bytes_a_token(head.linear.hidden, head.columns, gathered=head.kept is not None)
 
 
 def even_length(head: Head, max_bytes: int) -> int:
@@ -54,14 +54,22 @@ class _Walk:
         return self.chunks.logits(part) if logits is None else logits
 
     def find_stats(self, logits: Tensor, part: slice, options: StatsOptions) -> None:
-        fill_stats(self.stats[part], logits, self.labels[part], self.head.class_weight, options)
+        fill_stats(self.stats[part], logits, self.labels[part], self.head.class_weight, options, self.head.shard)
 
     def differentiate(
         self, logits: Tensor, part: slice, upstream: Tensor, options: StatsOptions, *, find_stats: bool, by_prob: bool
     ) -> None:
         labels, class_weight, stats = self.labels[part], self.head.class_weight, self.stats[part]
         backward_in_place(
-            logits, labels, class_weight, stats, upstream[part], options, find_stats=find_stats, by_prob=by_prob
+            logits,
+            labels,
+            class_weight,
+            stats,
+            upstream[part],
+            options,
+            self.head.shard,
+            find_stats=find_stats,
+            by_prob=by_prob,
         )
         self.chunks.carry_back(part)
 

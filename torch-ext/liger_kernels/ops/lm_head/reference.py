@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from .._shared.outputs import at_least_fp32
 from ..token_stats import reference as token_stats
 from ..token_stats.reference import StatsOptions
+from ..token_stats.shards import WHOLE, Shard
 from .chunks import Linear, Memory, chunk_length
 
 Result = TypeVar("Result")
@@ -23,6 +24,12 @@ class Head(NamedTuple):
     labels: Tensor  #: in int32, with -1 for a token that is ignored
     kept: Tensor | None = None  #: the positions of the tokens that are worth computing, or None for all
     class_weight: Tensor | None = None
+    shard: Shard = WHOLE  #: which words the weight, the bias and the class weights have
+
+    @property
+    def columns(self) -> int:
+        """The logits of a token for which a chunk is sized."""
+        return self.shard.widest or len(self.linear.weight)
 
 
 def n_kept(labels: Tensor, kept: Tensor | None) -> int:
@@ -31,7 +38,7 @@ def n_kept(labels: Tensor, kept: Tensor | None) -> int:
 
 def only_kept(head: Head, kept: Tensor) -> Head:
     hidden, weight, bias = head.linear
-    return Head(Linear(hidden[kept], weight, bias), head.labels[kept], None, head.class_weight)
+    return Head(Linear(hidden[kept], weight, bias), head.labels[kept], None, head.class_weight, head.shard)
 
 
 def among_all_tokens(rows: Tensor, kept: Tensor, n_tokens: int) -> Tensor:
@@ -54,9 +61,9 @@ def for_each_chunk(
     return [checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
 
 
-def stats_bytes(linear: Linear) -> int:
+def stats_bytes(head: Head) -> int:
     """For a token: PyTorch holds about eight fp32 copies of its logits."""
-    return 8 * 4 * len(linear.weight)
+    return 8 * 4 * head.columns
 
 
 def reference(head: Head, options: StatsOptions, memory: Memory) -> Tensor:
@@ -66,7 +73,7 @@ def reference(head: Head, options: StatsOptions, memory: Memory) -> Tensor:
     logits_of = logits_function(linear.weight, linear.bias, memory.accum_dtype)
 
     def chunk(hidden: Tensor, labels: Tensor) -> Tensor:
-        return token_stats.reference(logits_of(hidden), labels, head.class_weight, options)
+        return token_stats.reference(logits_of(hidden), labels, head.class_weight, options, head.shard)
 
     per_token = linear.hidden, head.labels
-    return torch.cat(for_each_chunk(chunk, per_token, token_bytes=stats_bytes(linear), max_bytes=memory.max_bytes))
+    return torch.cat(for_each_chunk(chunk, per_token, token_bytes=stats_bytes(head), max_bytes=memory.max_bytes))

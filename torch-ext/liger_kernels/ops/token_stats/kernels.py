@@ -1,7 +1,8 @@
 """The kernel behind every loss. A program takes one row of logits at a time, tile by tile.
 
 It fills STATS if FIND, and else reads them. With a GRADIENT it writes the logits' gradient there, for the statistics'
-gradient UPSTREAM.
+gradient UPSTREAM. If SHARDED, a row has only the words from `first_word` on: FIND gives partials, and a later launch
+gets the statistics that all ranks' make.
 """
 
 from ..._runtime import jit, tl
@@ -18,6 +19,9 @@ AT_TOTAL = tl.constexpr(reference.TOTAL)
 AT_TOP = tl.constexpr(reference.TOP)
 AT_LOG_SUM = tl.constexpr(reference.LOG_SUM)
 AT_ARGMAX = tl.constexpr(reference.ARGMAX)
+AT_TARGET = tl.constexpr(reference.TARGET)
+AT_REST = tl.constexpr(reference.REST)
+AT_MOMENT = tl.constexpr(reference.MOMENT)
 
 
 @jit
@@ -140,10 +144,12 @@ def token_kernel(
     n_rows,
     stride,
     out_stride,
+    first_word,
     scale,
     softcap,
     WIDTH: tl.constexpr,
     FIND: tl.constexpr,
+    SHARDED: tl.constexpr,
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
@@ -160,8 +166,13 @@ def token_kernel(
         row = tl.cast(index, tl.int64)
         x, stats, label = LOGITS + row * stride, STATS + row * N_STATS, tl.load(LABELS + row)
         if label >= 0:
+            if SHARDED:  # it may now lie outside the row, where no tile finds it
+                label -= first_word
             if FIND:
-                target, _ = _shaped(tl.load(x + label).to(tl.float32), scale, softcap, SCALED, CAPPED)
+                read_at = label
+                if SHARDED:
+                    read_at = tl.where((label >= 0) & (label < WIDTH), label, 0)
+                target, _ = _shaped(tl.load(x + read_at).to(tl.float32), scale, softcap, SCALED, CAPPED)
                 # The least finite number, so that -inf - top is -inf and not NaN.
                 top, best = tl.full((), -3.4028234663852886e38, tl.float32), tl.full((), 0.0, tl.float32)
                 sums = tl.zeros((COLS,), tl.float32)
@@ -210,22 +221,27 @@ def token_kernel(
                         COLS,
                         UNFUSED,
                     )
-                own, rest = tl.exp(target - top), tl.sum(sums, 0)
-                log_sum, odds = tl.log(own + rest), rest / own
-                small = odds * (odds * (0.5 - odds * (1 / 3 - 0.25 * odds)) - 1.0)  # -log(1 + odds)
-                log_prob, lse = tl.where(odds < 0.02, small, target - top - log_sum), top + log_sum
-                tl.store(stats + AT_LOG_PROB, log_prob)
-                tl.store(stats + AT_LSE, lse)
-                tl.store(
-                    stats + AT_LSE_SQUARED, tl.minimum(lse * lse, 1e38)
-                )  # finite, since it is often multiplied by 0
-                if ENTROPY:
-                    entropy = log_sum - (tl.sum(moments, 0) + own * tl.maximum(target - top, -1e4)) / (own + rest)
-                    tl.store(stats + AT_ENTROPY, entropy)
+                if SHARDED:
+                    tl.store(stats + AT_TARGET, tl.where(label == read_at, target, 0.0))
+                    tl.store(stats + AT_REST, tl.sum(sums, 0))
+                    if ENTROPY:
+                        tl.store(stats + AT_MOMENT, tl.sum(moments, 0))
+                    best += first_word
+                else:
+                    own, rest = tl.exp(target - top), tl.sum(sums, 0)
+                    log_sum, odds = tl.log(own + rest), rest / own
+                    small = odds * (odds * (0.5 - odds * (1 / 3 - 0.25 * odds)) - 1.0)  # -log(1 + odds)
+                    log_prob, lse = tl.where(odds < 0.02, small, target - top - log_sum), top + log_sum
+                    tl.store(stats + AT_LOG_PROB, log_prob)
+                    tl.store(stats + AT_LSE, lse)
+                    tl.store(stats + AT_LSE_SQUARED, tl.minimum(lse * lse, 1e38))  # finite: it is often multiplied by 0
+                    if ENTROPY:
+                        entropy = log_sum - (tl.sum(moments, 0) + own * tl.maximum(target - top, -1e4)) / (own + rest)
+                        tl.store(stats + AT_ENTROPY, entropy)
+                    tl.store(stats + AT_LOG_SUM, log_sum)
                 if TOTAL:
                     tl.store(stats + AT_TOTAL, tl.sum(totals, 0))
                 tl.store(stats + AT_TOP, top)
-                tl.store(stats + AT_LOG_SUM, log_sum)
                 if ARGMAX:
                     tl.store(stats + AT_ARGMAX, best)
             else:

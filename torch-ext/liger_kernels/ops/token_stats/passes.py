@@ -6,7 +6,8 @@ from ... import _runtime as rt
 from ..._runtime import Layout, layout
 from .._shared.outputs import empty_like
 from .kernels import token_kernel
-from .reference import StatsOptions, zero_stats
+from .reference import LEAST, TOP, StatsOptions, combined, zero_stats
+from .shards import WHOLE, Shard, from_each_rank
 
 _NO_CAP, _QUICK_TANH, _EXACT_TANH = range(3)
 
@@ -16,6 +17,7 @@ def _plan(
     logits: Layout,
     class_weight: Layout | None,
     options: StatsOptions,
+    shard: Shard,
     *,
     find_stats: bool,
     grad_stride: int | None = None,
@@ -41,10 +43,12 @@ def _plan(
         n_rows=logits.n_rows,
         stride=rt.row_stride(logits),
         out_stride=grad_stride or 0,
+        first_word=shard.first,
         scale=float(options.scale),
         softcap=float(options.softcap),
         WIDTH=logits.width,
         FIND=find_stats,
+        SHARDED=bool(shard.group),
         SCALED=options.scale != 1,
         CAPPED=capped,
         ENTROPY=options.entropy,
@@ -58,27 +62,46 @@ def _plan(
 
 
 def fill_stats(
-    stats: Tensor, logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: StatsOptions
+    stats: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    options: StatsOptions,
+    shard: Shard = WHOLE,
 ) -> None:
     """`forward` into zeros that the caller has. These and the labels are contiguous."""
-    launch = _plan(layout(logits), layout(class_weight), options, find_stats=True)
-    launch(logits, class_weight, labels, stats, None, None)
+    if logits.shape[1]:
+        launch = _plan(layout(logits), layout(class_weight), options, shard, find_stats=True)
+        launch(logits, class_weight, labels, stats, None, None)
+    else:  # this rank has only padding
+        stats[:, TOP] = LEAST
+    if shard.group and len(stats):  # so far they are this rank's partials
+        stats.copy_(combined(from_each_rank(stats, shard), options))
 
 
 @rt.op_pass("token_stats_forward", outputs=lambda logits, **_: zero_stats(logits))
-def forward(logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: StatsOptions) -> Tensor:
+def forward(
+    logits: Tensor, labels: Tensor, class_weight: Tensor | None, options: StatsOptions, shard: Shard = WHOLE
+) -> Tensor:
     stats = zero_stats(logits)
-    fill_stats(stats, logits, labels.contiguous(), class_weight, options)
+    fill_stats(stats, logits, labels.contiguous(), class_weight, options, shard)
     return stats
 
 
 @rt.op_pass("token_stats_backward", outputs=lambda logits, **_: empty_like(logits))
 def backward(
-    logits: Tensor, labels: Tensor, class_weight: Tensor | None, stats: Tensor, upstream: Tensor, options: StatsOptions
+    logits: Tensor,
+    labels: Tensor,
+    class_weight: Tensor | None,
+    stats: Tensor,
+    upstream: Tensor,
+    options: StatsOptions,
+    shard: Shard = WHOLE,
 ) -> Tensor:
     grad = empty_like(logits)
-    launch = _plan(layout(logits), layout(class_weight), options, find_stats=False, grad_stride=logits.shape[1])
-    launch(logits, class_weight, labels.contiguous(), stats.contiguous(), upstream.contiguous(), grad)
+    if width := logits.shape[1]:
+        launch = _plan(layout(logits), layout(class_weight), options, shard, find_stats=False, grad_stride=width)
+        launch(logits, class_weight, labels.contiguous(), stats.contiguous(), upstream.contiguous(), grad)
     return grad
 
 
@@ -89,6 +112,7 @@ def backward_in_place(
     stats: Tensor,
     upstream: Tensor,
     options: StatsOptions,
+    shard: Shard = WHOLE,
     *,
     find_stats: bool,
     by_prob: bool = False,
@@ -97,10 +121,16 @@ def backward_in_place(
 
     `by_prob` multiplies a token's upstream by its label's probability. All but the logits are contiguous.
     """
+    if shard.group and find_stats:  # the ranks have to meet between the two, so these are two launches
+        fill_stats(stats, logits, labels, class_weight, options, shard)
+        find_stats = False
+    if not logits.shape[1]:
+        return
     launch = _plan(
         layout(logits),
         layout(class_weight),
         options,
+        shard,
         find_stats=find_stats,
         grad_stride=logits.stride(0),
         by_prob=by_prob,

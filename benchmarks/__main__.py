@@ -21,6 +21,7 @@ from . import (
     charts,
     decoding,
     divergences,
+    experts,
     finetuning,
     from_specs,
     losses,
@@ -29,6 +30,7 @@ from . import (
     policies,
     report,
     step_ops,
+    streams,
     trainers,
     training,
 )
@@ -36,7 +38,8 @@ from .case import Settings, installed
 from .timing import free_memory
 
 OPS = from_specs, step_ops, norm_variants, attention
-AREAS = *OPS, mlps, losses, across_cards, divergences, policies, decoding, training, finetuning, trainers
+LOSSES = losses, across_cards, divergences, policies
+AREAS = *OPS, mlps, experts, streams, *LOSSES, decoding, training, finetuning, trainers
 # The `ops` suite comes last, since its profiler slows every later launch.
 CASES = sorted((case for area in AREAS for case in area.CASES), key=lambda case: case.suite == "ops")
 LIBRARIES = "torch", "triton", "triton-ascend", "transformers", "kernels", "trl", "peft", "bitsandbytes"

@@ -6,6 +6,7 @@ OFFERED = {
         "megatron.cross_entropy": "LigerMegatronCrossEntropy",
         "megatron.rms_norm": "LigerMegatronRMSNorm",
         "megatron.swiglu": "LigerMegatronSwiGLU",
+        "ops.attn_res": "LigerAttnResFunction attn_res_forward attn_res_backward",
         "ops.cross_entropy": "LigerCrossEntropyFunction",
         "ops.dyt": "LigerDyTFunction",
         "ops.experimental.embedding": "LigerEmbeddingFunction",
@@ -15,6 +16,7 @@ OFFERED = {
         "ops.fused_linear_jsd": "LigerFusedLinearJSDFunction",
         "ops.fused_linear_kl_div": "LigerFusedLinearKLDivFunction",
         "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropy*Function",
+        "ops.fused_moe": "LigerFusedMoEFunction",
         "ops.fused_neighborhood_attention": "LigerFusedNeighborhoodAttentionFunction",
         "ops.geglu": "LigerGELUMulFunction",
         "ops.group_norm": "LigerGroupNormFunction",
@@ -23,6 +25,7 @@ OFFERED = {
         "ops.kl_div": "LigerKLDivLossFunction",
         "ops.layer_norm": "LigerLayerNormFunction",
         "ops.llama4_rope": "LigerLlama4RopeFunction",
+        "ops.mhc": "LigerMHC*Function",
         "ops.mlp": "LigerMLPFunction",
         "ops.modulated_rms_norm": "LigerModulatedRMSNormFunction",
         "ops.multi_token_attention": "LigerMultiTokenAttentionFunction",
@@ -53,6 +56,7 @@ OFFERED = {
         "transformers.kl_div": "LigerKLDIVLoss",
         "transformers.layer_norm": "LigerLayerNorm",
         "transformers.llama4_rope": "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb",
+        "transformers.mhc": "LigerMHC liger_mhc_coeffs liger_mhc_post_res liger_mhc_pre",
         "transformers.mlp": "LigerMLP LigerFalconH1MLP",
         "transformers.model.loss_utils": "LigerForCausalLMLoss unpack_cross_entropy_result",
         "transformers.modulated_rms_norm": "LigerModulatedRMSNorm",
@@ -64,7 +68,8 @@ OFFERED = {
         "transformers.rope": "liger_rotary_pos_emb*",
         "transformers.softmax": "LigerSoftmax",
         "transformers.sparsemax": "LigerSparsemax",
-        "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction",
+        "transformers.swiglu": "Liger*SwiGLUMLP* LigerBlockSparseTop2MLP LigerExperts LigerSiLUMulFunction"
+        " LigerFusedMoEFunction",
         "transformers.tiled_mlp": "LigerTiledGEGLUMLP LigerTiledSwiGLUMLP",
         "transformers.tvd": "LigerTVDLoss",
         "transformers.vocab_parallel_cross_entropy": "LigerVocabParallelCrossEntropy",
@@ -92,6 +97,6 @@ OFFERED = {
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    ISCorrection attn_res backends cute* cutile fsdp functional fused_* mhc moe trainer triton
+    ISCorrection backends cute* cutile fsdp functional fused_* moe trainer triton
     env_report fixed_fused_linear_cross_entropy
 """

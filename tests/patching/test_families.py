@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
 import liger_kernels
 from liger_kernels import patching
@@ -17,11 +16,9 @@ from .models import MODELS, VISION_MODELS, assert_same_step, batch, build, confi
 
 # The ends of the names of the classes that may be left. Everything else that the walk finds must be swapped.
 MAY_STAY = (
-    *("Experts", "NaiveMoe", "VisionPatchMerger", "DeepseekV4Attention", "DeepseekV4MLP", "FalconH1MLP"),
-    *("Gemma4TextAttention", "Gemma4VisionAttention", "NemotronLayerNorm1P", "NemotronMLP"),
-    *("DeepseekV4DecoderLayer", "FalconH1DecoderLayer", "Gemma4TextDecoderLayer", "GptOssDecoderLayer"),
-    *("GraniteDecoderLayer", "Llama4TextDecoderLayer", "CrossAttentionDecoderLayer", "NemotronDecoderLayer"),
-    *("Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer", "Qwen3NextDecoderLayer"),
+    *("Experts", "NaiveMoe", "VisionPatchMerger", "FalconH1MLP"),
+    *("NemotronLayerNorm1P", "NemotronMLP"),
+    *("DeepseekV4DecoderLayer", "NemotronDecoderLayer"),
 )
 EVERYDAY = ("llama", "qwen3", "gemma2", "qwen3_moe", "qwen2_5_vl")
 FORWARD_KERNELS = {"rms_norm": "norm_forward_kernel", "layer_norm": "norm_forward_kernel", "glu": "glu_kernel"}
@@ -40,7 +37,7 @@ def test_loss_and_every_gradient(device, launches, name):
     assert report.swapped[""] == "fused_linear_cross_entropy"
 
     assert_same_step(ours, plain, inputs)
-    assert ("norm_rope_kernel" in launches) == any("q_norm" in note for note in report.swapped.values())
+    assert ("norm_rope_kernel" in launches) == any("with q_" in note for note in report.swapped.values())
 
     ran, idle, starts = Counter(), set(), {}  # with these hooks every module runs by itself
     switches = {path: note.partition(",")[0] for path, note in report.swapped.items()}
@@ -70,12 +67,11 @@ def test_routed_experts(device, launches, name, experts):
     ours = copy.deepcopy(plain)
     report = liger_kernels.patch(ours)
     assert_same_step(ours, plain, batch(name, device))
-    own_gate = name == "gpt_oss"
     layers = "model.language_model.layers" if name == "qwen3_vl_moe" else "model.layers"
-    assert f"{layers}.0.mlp.experts" in (report.left if own_gate else report.swapped)
-    assert ("glu_kernel" in launches) != own_gate
-    assert ("embedding_kernel" in launches) == ("glu, with routing" in report.swapped.values())
-    assert ("embedding_kernel" in launches) == (not own_gate and experts is None)
+    note = report.swapped.get(f"{layers}.0.mlp.experts")
+    assert note == ("glu, with routing" if experts is None else None if name == "gpt_oss" else "glu")
+    assert ("expert_gate_kernel" in launches) == (experts is None)
+    assert "glu_kernel" in launches or note != "glu"
 
 
 def test_relu_squared(device):
@@ -110,28 +106,12 @@ def test_evaluation_gives_the_plain_logits(device, name):
     torch.testing.assert_close((got.loss, got.logits), (want.loss, want.logits), rtol=1e-4, atol=1e-4)
 
 
-def test_a_rotation_that_reorders_channels_is_left(device, launches):
+def test_a_rotation_that_reorders_channels(device, launches):
     plain = build("deepseek_v3", device, rope_interleave=True)
     ours = copy.deepcopy(plain)
-    assert "not apply_rotary_pos_emb_interleave" in str(liger_kernels.patch(ours))
+    liger_kernels.patch(ours, fuse_layers=False)
     assert_same_step(ours, plain, batch(device=device))
-    assert "rope_kernel" not in launches
-
-
-def test_a_family_that_is_not_listed_keeps_its_loss(device, launches):
-    config = transformers.AutoConfig.for_model(
-        "cohere", vocab_size=64, hidden_size=32, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2
-    )
-    config.pad_token_id = 0
-    plain = transformers.AutoModelForCausalLM.from_config(config).to(device)
-    ours = copy.deepcopy(plain)
-    with pytest.warns(UserWarning, match="'cohere' is not a listed family"):
-        patching._apply_liger_kernel_to_instance(ours)
-    assert type(ours) is type(plain)
-    report = liger_kernels.patch(ours)
-    assert "not that of a listed family" in report.left[""] and "model.norm" in report.left
-    assert assert_same_step(ours, plain, batch(device=device)).logits is not None
-    assert {"rope_kernel", "glu_kernel"} <= set(launches)
+    assert "rope_kernel" in launches
 
 
 @pytest.mark.parametrize(
@@ -148,7 +128,8 @@ def test_signatures_are_ligers(family, signature):
     parameters = inspect.signature(getattr(patching, f"apply_liger_kernel_to_{family}")).parameters.values()
     ligers = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
     assert [f"{p.name}={p.default:d}" if isinstance(p.default, bool) else p.name for p in ligers] == signature.split()
-    assert [p.name for p in parameters if p not in ligers] == ["fuse_layers", "log_probs", "skip_padding", "replay"]
+    ours = ["fuse_layers", "log_probs", "skip_padding", "replay", "causal_conv"]
+    assert [p.name for p in parameters if p not in ligers] == ours
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2_5_vl", "gemma3", "llama4"])
@@ -192,8 +173,10 @@ def test_the_auto_class_patches_only_what_it_returns(device, launches, tmp_path)
 def test_each_switch_takes_effect(switch):
     off = dict.fromkeys(("rope", "rms_norm", "layer_norm", "geglu", "fused_linear_cross_entropy"), False)
     report = patching.apply_liger_kernel_to_gemma3(**off | {switch: True}, model=build("gemma3"))
-    fused = {"fuse_layers, residual + norm"} if switch == "rms_norm" else set()
-    assert set(report.swapped.values()) == {switch.replace("geglu", "glu")} | fused
+    kernels = {note for note in report.swapped.values() if not note.startswith("fuse_layers")}
+    assert kernels == {switch.replace("geglu", "glu")}
+    layers = [name for name in report.swapped if report.classes[name].endswith("Layer")]
+    assert bool(layers) == switch.endswith("norm")
     assert len({reason for reason in report.left.values() if reason.endswith("is off")}) == 4
 
 

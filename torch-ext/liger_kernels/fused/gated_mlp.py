@@ -1,7 +1,7 @@
 """A gated MLP, `down(activation(gate(x)) * up(x))`: by itself, and with the residual and the norm before it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from .. import _runtime as rt
 from ..ops.glu import passes as glu_passes
 from ..ops.glu.op import glu
 from ..ops.norm import passes as norm_passes
-from ..ops.norm.op import add_norm
+from ..ops.norm.op import add_norm, norm, norm_of_residual
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import Norm, NormOptions
 from .node import Late, Node, as_rows, feeding_matmuls, gains_from_node
@@ -21,6 +21,12 @@ class MLP(NamedTuple):
     gate_up: Projection  #: two layers, or one whose output is the gate and then up
     down: Projection
     activation: str
+    limit: float | None = None  #: of `glu`'s clamps
+
+
+class _Gating(NamedTuple):
+    activation: str
+    limit: float | None
 
 
 class _Inputs(NamedTuple):
@@ -64,29 +70,31 @@ class _InnerGrads(NamedTuple):
     down: ParameterGrads
 
 
-def _forward(x: Tensor, inputs: _Inputs, activation: str) -> _Activations:
+def _forward(x: Tensor, inputs: _Inputs, gating: _Gating) -> _Activations:
     rows = as_rows(x)
     gate_up = inputs.gate_up.prepare(rows)
     outputs = iter(gate_up.outputs(rows))
     gate, up = next(outputs), next(outputs, None)
-    product = glu_passes.forward(gate, up, activation, packed=up is None)
+    product = glu_passes.forward(gate, up, gating.activation, packed=up is None, limit=gating.limit)
     return _Activations(gate_up, inputs.down.prepare(product), gate, up, product)
 
 
-def _as_output(rows: Tensor, x: Tensor) -> Tensor:
-    """With x's leading axes. Detached, since autograd would not let the caller change a view in place."""
-    return rows.view(*x.shape[:-1], rows.shape[1]).detach()
+def _late_output(x: Tensor, down: Prepared, product: Tensor, *others: Tensor) -> Late:
+    """With x's leading axes."""
+    output = product.new_empty((*x.shape[:-1], down.width(0)))
+    return Late(output, lambda: down.outputs(product, out=as_rows(output)), others)
 
 
-def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) -> _InnerGrads:
+def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, gating: _Gating) -> _InnerGrads:
     """Through `down` and the activation. The gated product, which is down's input, exists only in here."""
     dy = as_rows(output_grad if output_grad.dtype == saved.gate.dtype else output_grad.to(saved.gate.dtype))
     of_glu = glu_passes.backward(
         saved.gate,
         saved.up,
         saved.down.input_grad([dy]),  # a projection takes a gradient for each of its layers
-        activation,
+        gating.activation,
         packed=saved.up is None,
+        limit=gating.limit,
         recompute_output=saved.down.needs_input(),
         may_overwrite_dy=not torch.compiler.is_compiling(),
     )
@@ -96,17 +104,15 @@ def _back_to_gate_and_up(saved: _Saved, output_grad: Tensor, activation: str) ->
 
 @dataclass
 class GatedMLP(Node[_Inputs, _Saved]):
-    activation: str
+    gating: _Gating
 
     def forward(self, inputs: _Inputs) -> tuple[Late, _Saved]:
-        gate_up, down, gate, up, product = _forward(inputs.x, inputs, self.activation)
-        output = product.new_empty((*inputs.x.shape[:-1], down.width(0)))
-        late = Late(output, write=lambda: down.outputs(product, out=as_rows(output)))
-        return late, _Saved(inputs.x, gate_up, down, gate, up)
+        gate_up, down, gate, up, product = _forward(inputs.x, inputs, self.gating)
+        return _late_output(inputs.x, down, product), _Saved(inputs.x, gate_up, down, gate, up)
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
         (output_grad,) = output_grads
-        inner = _back_to_gate_and_up(saved, output_grad, self.activation)
+        inner = _back_to_gate_and_up(saved, output_grad, self.gating)
         return _Grads(
             x=saved.gate_up.input_grad(inner.gate_up_outputs).view_as(saved.hidden),
             gate_up=saved.gate_up.parameter_grads(as_rows(saved.hidden), inner.gate_up_outputs),
@@ -114,24 +120,30 @@ class GatedMLP(Node[_Inputs, _Saved]):
         )
 
 
+#: Of the MLP's output y and the norm's input `summed`.
+_Gives = Literal["summed + y", "y, summed", "y"]
+
+
 @dataclass
 class ResidualNormMLP(Node[_Inputs, _Saved]):
-    """With summed = x + residual and y the MLP of its norm: summed + y if it `adds_output`, and else y and summed."""
+    """y is the MLP of the norm of summed, which is x + residual, or x alone if there is no residual."""
 
     options: NormOptions
-    activation: str
-    adds_output: bool
+    gating: _Gating
+    gives: _Gives
+    has_residual: bool
 
-    def forward(self, inputs: _Inputs) -> tuple[Late | tuple[Tensor, Tensor], _Saved]:
+    def forward(self, inputs: _Inputs) -> tuple[Late, _Saved]:
         normed, summed, stats = norm_passes.forward(
             inputs.x, inputs.norm_weight, self.options, residual=inputs.residual, keep_stats=True
         )
-        assert summed is not None
-        gate_up, down, gate, up, product = _forward(normed, inputs, self.activation)
+        summed = inputs.x if summed is None else summed
+        gate_up, down, gate, up, product = _forward(normed, inputs, self.gating)
         saved = _Saved(summed, gate_up, down, gate, up, inputs.norm_weight, stats)
-        if not self.adds_output:
-            (output_rows,) = down.outputs(product)
-            return (_as_output(output_rows, summed), summed), saved
+        if self.gives == "y":
+            return _late_output(summed, down, product), saved
+        if self.gives == "y, summed":
+            return _late_output(summed, down, product, summed), saved
         output = summed.new_empty(summed.shape, dtype=torch.promote_types(summed.dtype, product.dtype))
 
         def write() -> None:
@@ -141,12 +153,8 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
         return Late(output, write), saved
 
     def backward(self, saved: _Saved, output_grads: tuple[Tensor, ...]) -> _Grads:
-        if self.adds_output:
-            (output_grad,) = output_grads
-            summed_grad = output_grad
-        else:
-            output_grad, summed_grad = output_grads
-        inner = _back_to_gate_and_up(saved, output_grad, self.activation)
+        output_grad, summed_grad = output_grads[0], None if self.gives == "y" else output_grads[-1]
+        inner = _back_to_gate_and_up(saved, output_grad, self.gating)
         of_norm = norm_passes.backward(
             NormSaved(saved.hidden, saved.norm_weight, saved.norm_stats),
             saved.gate_up.input_grad(inner.gate_up_outputs),
@@ -158,7 +166,7 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
             x=of_norm.input,
             gate_up=saved.gate_up.parameter_grads(of_norm.recomputed, inner.gate_up_outputs),
             down=inner.down,
-            residual=of_norm.input,
+            residual=of_norm.input if self.has_residual else None,
             norm_weight=of_norm.weight,
         )
 
@@ -166,36 +174,55 @@ class ResidualNormMLP(Node[_Inputs, _Saved]):
 def _autocast(mlp: MLP, dtype: torch.dtype | None, input_dtype: torch.dtype) -> MLP:
     if dtype is None:
         return mlp
-    return MLP(mlp.gate_up.autocast(dtype, input_dtype), mlp.down.autocast(dtype, dtype), mlp.activation)
+    return MLP(mlp.gate_up.autocast(dtype, input_dtype), mlp.down.autocast(dtype, dtype), mlp.activation, mlp.limit)
 
 
 def gated_mlp(x: Tensor, mlp: MLP) -> Tensor:
     if not gains_from_node(x, (), (mlp.gate_up, mlp.down)):
-        (output,) = mlp.down.forward(glu(*mlp.gate_up.forward(x), activation=mlp.activation))
+        (output,) = mlp.down.forward(glu(*mlp.gate_up.forward(x), activation=mlp.activation, limit=mlp.limit))
         return output
     dtype = rt.autocast_dtype(x.device)
     mlp = _autocast(mlp, dtype, x.dtype)
-    return GatedMLP(mlp.activation)(_Inputs(x if dtype is None else x.to(dtype), mlp.gate_up, mlp.down))
+    node = GatedMLP(_Gating(mlp.activation, mlp.limit))
+    return node(_Inputs(x if dtype is None else x.to(dtype), mlp.gate_up, mlp.down))
 
 
-def _residual_node(x: Tensor, residual: Tensor, rms: Norm, mlp: MLP, *, adds_output: bool, unread: bool = False) -> Any:
+def _residual_node(
+    x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP, gives: _Gives, *, unread: bool = False
+) -> Any:
     dtype = rt.autocast_dtype(x.device)
-    mlp = _autocast(mlp, dtype, rms.options.out_dtype or residual.dtype)
-    node = ResidualNormMLP(feeding_matmuls(rms.options, dtype), mlp.activation, adds_output=adds_output)
+    if dtype is not None:
+        summed_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+        mlp = _autocast(mlp, dtype, rms.options.out_dtype or summed_dtype)
+    gating = _Gating(mlp.activation, mlp.limit)
+    node = ResidualNormMLP(feeding_matmuls(rms.options, dtype), gating, gives, has_residual=residual is not None)
     return node(_Inputs(x, mlp.gate_up, mlp.down, residual=residual, norm_weight=rms.weight), unread=unread)
 
 
-def mlp_of_sum(x: Tensor, residual: Tensor, rms: Norm, mlp: MLP) -> tuple[Tensor, Tensor]:
-    """The MLP of the norm of `x + residual`, and that sum."""
+def _normed_and_summed(x: Tensor, residual: Tensor | None, rms: Norm) -> tuple[Tensor, Tensor]:
+    if residual is None:
+        return norm_of_residual(x, rms.weight, rms.options)
+    return add_norm(x, residual, rms.weight, rms.options)
+
+
+def norm_mlp(x: Tensor, rms: Norm, mlp: MLP) -> Tensor:
+    """The MLP of the norm of x."""
+    if gains_from_node(x, (rms.weight,), (mlp.gate_up, mlp.down)):
+        return _residual_node(x, None, rms, mlp, "y")
+    return gated_mlp(norm(x, rms.weight, rms.options), mlp)
+
+
+def mlp_of_sum(x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP) -> tuple[Tensor, Tensor]:
+    """The MLP of the norm of `x + residual`, and that sum. Without a residual, x is the sum."""
     if gains_from_node(x, (residual, rms.weight), (mlp.gate_up, mlp.down)):
-        return _residual_node(x, residual, rms, mlp, adds_output=False)
-    normed, summed = add_norm(x, residual, rms.weight, rms.options)
+        return _residual_node(x, residual, rms, mlp, "y, summed")
+    normed, summed = _normed_and_summed(x, residual, rms)
     return gated_mlp(normed, mlp), summed
 
 
-def residual_mlp(x: Tensor, residual: Tensor, rms: Norm, mlp: MLP, *, unread: bool = False) -> Tensor:
+def residual_mlp(x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP, *, unread: bool = False) -> Tensor:
     """The two results of `mlp_of_sum`, added: a layer's second half. If `unread`, its values may be anything."""
     if gains_from_node(x, (residual, rms.weight), (mlp.gate_up, mlp.down)):
-        return _residual_node(x, residual, rms, mlp, adds_output=True, unread=unread)
-    normed, summed = add_norm(x, residual, rms.weight, rms.options)
+        return _residual_node(x, residual, rms, mlp, "summed + y", unread=unread)
+    normed, summed = _normed_and_summed(x, residual, rms)
     return summed + gated_mlp(normed, mlp)

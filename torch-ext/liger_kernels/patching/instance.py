@@ -11,8 +11,12 @@ from torch import nn
 from .head.weight import head_owner
 from .integrations import trl
 from .integrations.hub_layers import drop_layer, has_layer_that_gives_way, runs_layer
+from .modules.adapted_experts import find_adapted_experts
 from .modules.attention import find_attention
+from .modules.causal_conv import find_convolution
 from .modules.decoder_layer import find_layer
+from .modules.dense_experts import find_dense_experts
+from .modules.hyper_connections import find_hyper_connection, find_stream_mixing
 from .modules.mlps import find_mlp
 from .modules.norms import find_norm
 from .record import forget
@@ -60,7 +64,12 @@ class Rule(NamedTuple):
 RULES = (
     Rule("norm", lambda module, switches: find_norm(module)),
     Rule("glu", lambda module, switches: find_mlp(module, fuse=switches.fuse_layers)),
-    Rule("rope", lambda module, switches: find_attention(module, fuse=switches.fuse_layers)),
+    Rule("glu", lambda module, switches: find_dense_experts(module, fuse=switches.fuse_layers)),
+    Rule("glu", lambda module, switches: find_adapted_experts(module, fuse=switches.fuse_layers)),
+    Rule("rope", lambda module, switches: find_attention(module, fuse=switches.fuse_layers, conv=switches.causal_conv)),
+    Rule("causal_conv", lambda module, switches: find_convolution(module)),
+    Rule("hyper_connections", lambda module, switches: find_hyper_connection(module)),
+    Rule("hyper_connections", lambda module, switches: find_stream_mixing(module)),
     Rule("fuse_layers", lambda module, switches: find_layer(module)),
 )
 _LOSS = Rule("loss", find_loss)
@@ -85,6 +94,7 @@ def decide_loss(model: nn.Module, switches: Switches) -> Found:
 def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> None:
     """Every transformers model gets our class, with or without our loss, so that it notes its steps and meets TRL."""
     served: set[nn.Module | None] = set()  # their head's loss is that of a model around them
+    parts: set[nn.Module] = set()  # of a transformers model
     for name, module in root.named_modules():
         found = None if module in served else decide_loss(module, switches)
         if isinstance(found, Swap):
@@ -92,7 +102,9 @@ def _patch_models(root: nn.Module, switches: Switches, report: PatchReport) -> N
         if found is not None:
             report.add(name, module, found)
         if is_model(module):
-            put(module, ModelSwap(switches, with_loss=isinstance(found, Swap)))
+            with_loss = isinstance(found, Swap)
+            put(module, ModelSwap(switches, with_loss=with_loss, is_part=with_loss and module in parts))
+            parts.update(module.modules())
             if trl.head_of(module) is not None:
                 report.left.pop(name, None)
                 report.swapped.pop(name, None)
@@ -123,6 +135,8 @@ def patch(
     layer_norm: bool = True,
     glu: bool = True,
     relu_squared: bool = True,
+    hyper_connections: bool = True,
+    causal_conv: bool = True,
     cross_entropy: bool = False,
     fused_linear_cross_entropy: bool | None = None,
     fuse_layers: bool = True,
@@ -134,6 +148,8 @@ def patch(
 
     `glu` covers SwiGLU and GeGLU. With `fused_linear_cross_entropy`, the default unless `cross_entropy` is set,
     training with labels never computes all the logits and returns None for them. `cross_entropy` keeps the logits.
+    `hyper_connections` covers the residual streams of DeepSeek V4 and its kin.
+    `causal_conv` covers the short convolution of Mamba, linear attention and LFM2.
     `fuse_layers` joins the kernels of a transformer layer with each other, its linear layers and its residuals.
     With `log_probs`, TRL's trainers take their log-probabilities from `linear_log_probs`.
     The layers leave out a batch's padding wherever no caller can see its outputs. `skip_padding=True` leaves it out
@@ -148,6 +164,8 @@ def patch(
         layer_norm=layer_norm,
         glu=glu,
         relu_squared=relu_squared,
+        hyper_connections=hyper_connections,
+        causal_conv=causal_conv,
         cross_entropy=cross_entropy,
         fused_linear_cross_entropy=fused_linear_cross_entropy,
         fuse_layers=fuse_layers,

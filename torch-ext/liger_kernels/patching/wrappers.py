@@ -9,11 +9,17 @@ from typing import Any
 from torch import nn
 
 from .._recognize.probe import Function, module_of_code
+from .integrations import parallel_experts
 
 #: Where a module may hold a bound forward: kernels uses the first, accelerate the other two.
 _SLOTS = ("forward", "_old_forward", "_original_forward")
-#: The modules whose decorators rename keywords, choose a kernel or checkpoint.
-_PASSING_THROUGH = ("transformers.utils.deprecation", "transformers.modeling_layers", "kernels.")
+#: The modules whose decorators rename keywords, fetch a part's weights, choose a kernel or checkpoint.
+_PASSING_THROUGH = (
+    "transformers.utils.deprecation",
+    "transformers.integrations.accelerate",
+    "transformers.modeling_layers",
+    "kernels.",
+)
 Closure = tuple[CellType, ...]
 
 
@@ -28,10 +34,14 @@ def copied(function: Function, code: CodeType, closure: Closure | None) -> Funct
     return new
 
 
+def _renamed(code: CodeType, aliases: Mapping[str, str]) -> CodeType:
+    constants = tuple(_renamed(each, aliases) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names), co_consts=constants)
+
+
 def with_aliases(function: Function, aliases: Mapping[str, str]) -> FunctionType:
-    """A copy whose code has these other names for its globals and attributes."""
-    names = tuple(aliases.get(name, name) for name in function.__code__.co_names)
-    return copied(function, function.__code__.replace(co_names=names), function.__closure__)
+    """A copy whose code, with its lambdas and comprehensions, has these other names for its globals and attributes."""
+    return copied(function, _renamed(function.__code__, aliases), function.__closure__)
 
 
 def twin_of(function: Function, code: CodeType, closure: Closure) -> FunctionType:
@@ -125,13 +135,16 @@ def _autocast_cell(module: nn.Module) -> CellType | None:
 def runs_class_forward(module: nn.Module) -> bool:
     """False where a forward on the instance would hide a subclass's."""
     own = own_forward(module)
-    return own is None or getattr(own, "__func__", None) is type(module).forward or _autocast_cell(module) is not None
+    if own is None or getattr(own, "__func__", None) is type(module).forward:
+        return True
+    return _autocast_cell(module) is not None or parallel_experts.calls_class_forward(module)
 
 
 def move_to_class(module: nn.Module, cls: type[nn.Module]) -> None:
     """Wherever the module holds its old class's forward, it gets the new one's."""
     old, cell = type(module).forward, _autocast_cell(module)
     module.__class__ = cls
+    parallel_experts.follow_class(module, old)
     bound = MethodType(cls.forward, module)
     for slot in _SLOTS:
         if getattr(vars(module).get(slot), "__func__", None) is old:

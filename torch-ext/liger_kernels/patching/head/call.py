@@ -4,9 +4,11 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._runtime import PLAIN_TENSORS, leaves_checks_to_host
+from ..._recognize.scored_tokens import LOSS_KEYWORDS
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, leaves_checks_to_host
 from ..._runtime.private import parameters_of
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
@@ -18,13 +20,12 @@ from .weight import linear_of, with_whole_weight
 
 FUSED, UNFUSED = "fused_linear_cross_entropy", "cross_entropy"
 METRICS = ("token_accuracy", "predicted_tokens", "z_loss")
-#: Keywords of a call that only our loss knows, and those that transformers' knows too.
+#: Keywords of a call that only our loss knows.
 OUR_KEYWORDS = (
     *(f"return_{name}" for name in METRICS),
     *("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight", "reduction"),
     *("accum_dtype", "max_bytes", "skip_ignored"),
 )
-SHARED_KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
 Keywords = dict[str, Any]
 
 
@@ -48,6 +49,7 @@ class Call:
         self.metrics: dict[str, Tensor] = {}
         self.linear: nn.Linear | None = None
         self.early_labels = labels
+        self.took_loss = self.was_read = False
         found = linear_of(head) if fuse else None
         if isinstance(found, str):
             say_unfused(model, found)
@@ -63,37 +65,69 @@ class Call:
             self.classes = weight.shape[0] if weight is not None and weight.dim() == 2 else self.linear.out_features
         return LazyLogits(self)
 
+    def dtype(self) -> torch.dtype:
+        """Of the head's output."""
+        is_cast = self.linear is not None and self.source.dtype != torch.float64
+        return (autocast_dtype(self.source.device) if is_cast else None) or self.source.dtype
+
     def head_output(self) -> Tensor:
+        self.was_read = True
         if self.linear is not None:
             say_unfused(self.model, "the model's forward reads them")
             self.source, self.linear = self.head(self.source), None
         return self.source
 
     def loss_function(
-        self, logits: Tensor | LazyLogits, labels: Tensor | None, vocab_size: int | None, **named: Any
+        self, logits: Tensor | LazyLogits, labels: Tensor | None, vocab_size: int | None, *more: Any, **named: Any
     ) -> Tensor:
-        keywords = {name: named[name] for name in SHARED_KEYWORDS if name in named} | self.keywords
-        if isinstance(logits, LazyLogits) and logits.is_whole():
+        """Stands for transformers' `ForCausalLMLoss`."""
+        self.took_loss = True
+        given = dict(zip(LOSS_KEYWORDS, more, strict=False)) | named
+        keywords = {name: given[name] for name in LOSS_KEYWORDS if name in given} | self.keywords
+        if not isinstance(logits, LazyLogits):
+            return self._from_logits(logits, labels, keywords)
+        if logits.is_whole():
             return self._loss(logits, labels, vocab_size, keywords)
-        return self._from_logits(logits.computed() if isinstance(logits, LazyLogits) else logits, labels, keywords)
+        targets = keywords.get("shift_labels")
+        if targets is None and labels is not None:
+            targets = F.pad(labels, (0, 1), value=keywords.get("ignore_index", -100))[..., 1:]
+        if targets is None or targets.numel() != logits.shape[:-1].numel():  # the loss names what is wrong
+            return self._from_logits(logits.computed(), labels, keywords)
+        return self._loss_of_chosen(logits, targets, keywords)
 
-    def loss_of_chosen(self, logits: LazyLogits, labels: Tensor, ignore_index: int) -> Tensor:
-        """For the forwards that shift and mask by themselves, and then call `F.cross_entropy`."""
-        targets = torch.full(self.source.shape[:-1], ignore_index, device=self.source.device)
-        targets.view(-1)[logits.tokens().flatten()] = labels.to(targets)
-        return self._loss(logits, None, None, {"shift_labels": targets, "ignore_index": ignore_index} | self.keywords)
+    def cross_entropy(self, logits: LazyLogits, labels: Tensor, options: Keywords) -> Tensor:
+        """Stands for `F.cross_entropy`, in the forwards that shift and mask by themselves."""
+        self.took_loss = True
+        for name in options:
+            if name in self.keywords and name != "ignore_index":
+                raise ValueError(f"{name} cannot take effect: the model's forward sets its own")
+        keywords = options | self.keywords
+        if "shift_labels" in keywords:  # the caller's, for all the tokens
+            return self._loss(logits, None, None, keywords)
+        return self._loss_of_chosen(logits, labels, keywords)
+
+    def _loss_of_chosen(self, logits: LazyLogits, labels: Tensor, keywords: Keywords) -> Tensor:
+        """The tokens that the forward has left out are ignored."""
+        tokens = logits.tokens().flatten()
+        targets = torch.full(self.source.shape[:-1], keywords.get("ignore_index", -100), device=self.source.device)
+        targets.view(-1)[tokens] = labels.flatten().to(targets)
+        loss = self._loss(logits, None, None, keywords | {"shift_labels": targets})
+        return loss.flatten()[tokens] if keywords.get("reduction") == "none" else loss
 
     def _loss(self, logits: LazyLogits, labels: Tensor | None, vocab_size: int | None, keywords: Keywords) -> Tensor:
         scale, cap = logits.scale_and_cap()
         with_scale = {**keywords, "logit_scale": scale, "final_logit_softcapping": cap}
-        if self.linear is not None and (loss := self._fused(self.linear, labels, vocab_size, with_scale)) is not None:
-            return loss
-        if type(self.source) not in PLAIN_TENSORS and logits.is_whole():
-            return self._from_logits(logits.computed(), labels, keywords)
-        ran(self.model, UNFUSED, self.source)
+        classes = logits.classes if logits.classes < self.classes else None
+        if self.linear is not None:
+            if (loss := self._fused(self.linear, classes, labels, vocab_size, with_scale)) is not None:
+                return loss
+        if type(self.source) not in PLAIN_TENSORS:
+            return self._from_logits(logits.whole().computed(), labels, keywords)
+        scores = self.source if classes is None else self.source[..., :classes]
+        ran(self.model, UNFUSED, scores)
         if leaves_checks_to_host(self.source.device):  # a GPU checks the labels by itself, with no wait at all
-            with_scale |= self._without_waiting(labels, keywords, self.source.shape[-1])
-        return self._noted(LigerForCausalLMLoss(self.source, labels, vocab_size, **with_scale))
+            with_scale |= self._without_waiting(labels, keywords, scores.shape[-1])
+        return self._noted(LigerForCausalLMLoss(scores, labels, vocab_size, **with_scale))
 
     def _without_waiting(self, labels: Tensor | None, keywords: Keywords, classes: int) -> Keywords:
         """What the host knows of the labels already. To wait for them now would empty the device's queue."""
@@ -111,22 +145,28 @@ class Call:
         return known | {"skip_ignored": keywords.get("skip_ignored", count.is_worth_skipping)}
 
     def _fused(
-        self, linear: nn.Linear, labels: Tensor | None, vocab_size: int | None, keywords: Keywords
+        self, linear: nn.Linear, classes: int | None, labels: Tensor | None, vocab_size: int | None, keywords: Keywords
     ) -> Tensor | None:
-        """None if the head turns out not to be plain once its weight is there. `source` is then its output."""
+        """Over the first `classes`, or over all.
+
+        None if the head turns out not to be plain once its weight is there. `source` is then its output.
+        """
 
         def compute(hidden: Tensor) -> Any:
             if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
                 return nn.Linear.forward(linear, hidden)
-            keywords.update(self._without_waiting(labels, keywords, linear.weight.shape[0]))
+            weight, bias = linear.weight, linear.bias
+            if classes is not None:
+                weight, bias = weight[:classes], None if bias is None else bias[:classes]
+            keywords.update(self._without_waiting(labels, keywords, weight.shape[0]))
             self.is_fused = True
-            ran(self.model, FUSED, hidden, linear.weight)
-            head: Keywords = {"hidden_states": hidden, "lm_head_weight": linear.weight, "lm_head_bias": linear.bias}
+            ran(self.model, FUSED, hidden, weight)
+            head: Keywords = {"hidden_states": hidden, "lm_head_weight": weight, "lm_head_bias": bias}
             loss = self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **keywords))
             if not self.defer:
                 return loss
             # After the loss, whose chunk of logits is free again by now. A sharder's hooks get both results.
-            return loss, deferred_linear(hidden, linear.weight, linear.bias, weight_stays=_weight_stays(linear))
+            return loss, deferred_linear(hidden, weight, bias, weight_stays=_weight_stays(linear))
 
         self.is_fused = False
         result = with_whole_weight(self.head, linear, self.source, compute)

@@ -1,62 +1,80 @@
-"""Attention runs its own code with a few names changed: the rotary function's, and those of the parts that we fuse."""
+"""Attention, and the other mixers of tokens, run their own code with a few calls changed to ours."""
 
 import dis
 import functools
 import inspect
 import itertools
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..._recognize import attention_flow
-from ..._recognize.adapters import is_adapted
+from ..._recognize.adapters import is_linear
+from ..._recognize.attention_flow import AttentionFlow, Callees, attention_flow, is_editable
+from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
+from ..._recognize.exact_source import exact_tree
 from ..._recognize.hooks import RECORDER
-from ..._recognize.linears import fusable_projection
+from ..._recognize.latent_keys import makes_latent_keys
+from ..._recognize.linears import fusable_projection, has_bias
 from ..._recognize.probe import Function, ModuleClass
-from ..._recognize.rotary import RotaryFormula, rotary_formula
-from ..._recognize.token_mixing import ATTENTION_FUNCTIONS
+from ..._recognize.rotary import OneTensorFormula
+from ..._recognize.token_mixing import ATTENTION_FUNCTIONS, MASK
 from ..._recognize.vision import attends_by_sequence
+from ..._runtime import autocast_dtype
 from ..._runtime.private import submodules_of
 from ...fused.projection import Projection
-from ..record import LORA, enter, ran, skipped
+from ...fused.with_input import WithInput
+from ..record import enter, ran_without_op, skipped
 from ..stack.attention import AttentionFunctions
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, Found, Left, Swap, facts_of, fusable_facts
 from ..wrappers import alias_for, can_redecorate, decorators_pass_through, redecorated, with_aliases
+from .attention_code import Edits, edited, method_name
+from .attention_parts import METHODS, Projected, keys_method
+from .causal_conv import (
+    CAUSAL_CONV,
+    ConvFacts,
+    convolution_aliases,
+    convolution_facts,
+    enter_convolution,
+    find_convolution,
+    helper_with_layer,
+)
 from .norms import fusable_norm
-from .rotary import NORMED_ROPE, PendingNorm, replacement, takes_norms
+from .rotary import takes_norms
+from .rotary_calls import (
+    Rotary,
+    RotaryCaller,
+    install_callers,
+    install_rotaries,
+    install_tail_rotaries,
+    known_rotaries,
+    rotaries_called,
+    rotary_callers,
+    unknown_rotaries,
+)
 from .vision_attention import with_joined_sequences
 
-_ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
+__all__ = ["AttentionSwap", "FusableQKV", "Projected", "find_attention", "fusable_qkv", "takes_flat_tokens"]
+
+#: In a report: the module ran the code whose linear layers may be fused. Its layer and its adapters say if they were.
+LINEAR_LAYERS = "linear layers open to fusion"
 
 
-class Projected(NamedTuple):
-    """Attention's input once the layer has applied the projections to it.
-
-    `attention_flow.projections` has seen that it has no other use.
-    """
-
-    shape: torch.Size
-    outputs: dict[str, Tensor]
-
-    def size(self, axis: int | None = None) -> torch.Size | int:
-        return self.shape if axis is None else self.shape[axis]
-
-
-class Rotary(NamedTuple):
-    name: str  #: among the globals of the model's file
-    formula: RotaryFormula
+class KeyMethod(NamedTuple):
+    name: str
+    function: Function
 
 
 class AttentionFacts(NamedTuple):
     rotaries: tuple[Rotary, ...]
-    projections: tuple[str, ...]  #: the parts that a layer may apply in its stead
-    head_norms: tuple[str, ...]  #: the parts that join the rotation
-    other_parts: tuple[str, ...]  #: those that it only applies to one tensor, such as its output layer
+    rotary_callers: tuple[RotaryCaller, ...]
+    key_methods: tuple[KeyMethod, ...]
+    edits: Edits | None  #: None where only globals are changed
     takes_flat_tokens: bool  #: whether it finds its attention function in a way that we can come between
+    convolution: ConvFacts | None
 
 
 class FusableQKV(NamedTuple):
@@ -64,59 +82,51 @@ class FusableQKV(NamedTuple):
     projection: Projection
 
 
-def _projection_method(name: str) -> Function:
-    def method(self: nn.Module, x: Tensor | Projected) -> Tensor:
-        if isinstance(x, Projected):
-            return x.outputs.pop(name)
-        part = submodules_of(self).get(name)
-        if part is None or type(part) is nn.Linear or not is_adapted(part):
-            return (getattr(self, name) if part is None else part)(x)
-        projection = fusable_projection(self, (name,))
-        if isinstance(projection, str):
-            skipped(part, LORA, projection)
-            return part(x)
-        ran(part, LORA, x)
-        (output,) = projection.forward(x)
-        return output
-
-    return method
-
-
-def _head_norm_method(name: str) -> Function:
-    def method(self: nn.Module, x: Tensor) -> Tensor | PendingNorm:
-        module: Any = submodules_of(self).get(name)
-        rms = fusable_norm(module, x.dtype, x.shape[-1]) if x.dim() > 2 else "has an input without heads"
-        if isinstance(rms, str) or rms.weight is None:
-            skipped(self, NORMED_ROPE, f"{name} {rms if isinstance(rms, str) else 'has no weight'}")
-            return getattr(self, name)(x)
-        ran(module, "rms_norm", x, rms.weight)
-        return PendingNorm(x, rms.weight, rms.options)
-
-    return method
-
-
 @functools.cache
-def _rotary_names(code: CodeType) -> list[str]:
-    """Those that the code uses as globals and in no other way."""
-    uses = [(each.argval, each.opname) for each in dis.get_instructions(code) if each.opcode in dis.hasname]
-    names = filter(_ROTARY_NAME.search, code.co_names)
-    return [name for name in names if {use for used, use in uses if used == name} == {"LOAD_GLOBAL"}]
-
-
-def _rotaries_called(forward: Function) -> dict[str, RotaryFormula | None]:
-    source = inspect.unwrap(forward)
-    names = _rotary_names(source.__code__) if isinstance(source, FunctionType) else []
-    return {name: rotary_formula(source.__globals__.get(name)) for name in names}
-
-
 def _asks_for_interface(code: CodeType) -> bool:
     """Whether it uses transformers' table of attention functions, and only as `table.get_interface`."""
+    if ATTENTION_FUNCTIONS not in code.co_names:
+        return False
     uses = itertools.pairwise(each.argval for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     return {after for name, after in uses if name == ATTENTION_FUNCTIONS} == {"get_interface"}
 
 
-def _unknown(rotaries: dict[str, RotaryFormula | None]) -> str:
-    return " and ".join(name for name, formula in rotaries.items() if formula is None)
+def _key_methods(base: ModuleClass, source: Function) -> tuple[KeyMethod, ...]:
+    named = {name: inspect.getattr_static(base, name, None) for name in source.__code__.co_names}
+    methods = [KeyMethod(name, each) for name, each in named.items() if isinstance(each, FunctionType)]
+    return tuple(method for method in methods if makes_latent_keys(method.function))
+
+
+@functools.cache
+def _edits(
+    forward: Function, rotaries: tuple[Rotary, ...], key_methods: tuple[KeyMethod, ...], *, fuse: bool, head_norms: bool
+) -> Edits | None:
+    source = inspect.unwrap(forward)
+    tree = exact_tree(source) if fuse or head_norms else None
+    if tree is None or not is_editable(tree, source.__globals__):
+        return None
+    callees = Callees(
+        rotaries={name: 1 if isinstance(formula, OneTensorFormula) else 2 for name, formula in rotaries},
+        take_norms=[name for name, formula in rotaries if takes_norms(formula)],
+        key_methods=[method.name for method in key_methods],
+    )
+    of_input = input_flow(tree, source.__globals__) if fuse and decorators_pass_through(forward) else None
+    return Edits(tree, attention_flow(tree, callees, head_norms=head_norms, others=fuse), of_input, all_parts=fuse)
+
+
+def _our_source(source: Function, facts: AttentionFacts, *, fuse: bool) -> Function:
+    namespace = source.__globals__
+    joins_sequences = fuse and facts.takes_flat_tokens and attends_by_sequence(source)
+    aliases = install_rotaries(namespace, facts.rotaries) | install_callers(namespace, facts.rotary_callers)
+    if facts.takes_flat_tokens:
+        aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
+        namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
+    if facts.convolution is not None:
+        aliases |= convolution_aliases(source, facts.convolution)
+    if facts.edits is not None:
+        tail_rotaries = install_tail_rotaries(namespace, facts.rotaries) if facts.edits.flow.tail_turns else {}
+        source = edited(source, facts.edits, tail_rotaries)
+    return (with_joined_sequences if joins_sequences else with_aliases)(source, aliases)
 
 
 @dataclass(frozen=True)
@@ -124,67 +134,103 @@ class AttentionSwap(Swap[AttentionFacts]):
     saved_as = "rope"
     fuse_projections: bool
     fuse_head_norms: bool
+    has_rotary: bool = True  #: without one, it is there for its linear layers
+    causal_conv: bool = False
+
+    @property
+    def switch(self) -> str:
+        return "rope" if self.has_rotary else "fuse_layers"
 
     def recognize(self, base: ModuleClass) -> AttentionFacts | Left:
-        called, source = _rotaries_called(base.forward), inspect.unwrap(base.forward)
-        rotaries = tuple(Rotary(name, formula) for name, formula in called.items() if formula is not None)
-        if not rotaries:
-            return Left(f"{_unknown(called) or 'what it calls'} is not a known rotation")
-        if not can_redecorate(base.forward):
+        source = inspect.unwrap(base.forward)
+        rotaries, callers = (known_rotaries(source), rotary_callers(source)) if self.has_rotary else ((), ())
+        if self.has_rotary and not (rotaries or callers):
+            return Left(f"{unknown_rotaries(source) or 'what it calls'} is not a known rotation")
+        if not can_redecorate(base.forward) or not isinstance(source, FunctionType):
             return Left(HIDDEN_BY_DECORATOR)
-        fuses_projections = self.fuse_projections and decorators_pass_through(base.forward)
-        first_name, first_formula = next(iter(called.items()))
-        fuses_norms = self.fuse_head_norms and first_formula is not None and takes_norms(first_formula)
-        projections = attention_flow.projections(source) if fuses_projections else ()
-        head_norms = tuple(attention_flow.head_norms(source, first_name) or ()) if fuses_norms else ()
-        applied = attention_flow.applied_parts(source) if self.fuse_projections else ()
-        others = tuple(name for name in applied if name not in (*projections, *head_norms))
-        return AttentionFacts(rotaries, projections, head_norms, others, _asks_for_interface(source.__code__))
+        methods = _key_methods(base, source) if self.fuse_projections else ()
+        edits = _edits(base.forward, rotaries, methods, fuse=self.fuse_projections, head_norms=self.fuse_head_norms)
+        convolution = convolution_facts(base) if self.causal_conv else None
+        return AttentionFacts(rotaries, callers, methods, edits, _asks_for_interface(source.__code__), convolution)
 
     def attributes(self, base: ModuleClass, facts: AttentionFacts) -> dict[str, Function]:
-        """The rotaries' aliases join the model's own globals, so the forward still sees what others change there."""
-        plain, source = base.forward, inspect.unwrap(base.forward)
-        namespace, aliases = source.__globals__, {}
-        for name, formula in facts.rotaries:
-            aliases[name] = alias_for(f"{name}_{id(namespace[name]):x}")
-            namespace.setdefault(aliases[name], replacement(namespace, name, formula))
-        if facts.takes_flat_tokens:
-            aliases[ATTENTION_FUNCTIONS] = alias_for(ATTENTION_FUNCTIONS)
-            namespace.setdefault(aliases[ATTENTION_FUNCTIONS], AttentionFunctions(namespace))
-        aliases |= {name: f"_liger_{name}" for name in (*facts.projections, *facts.head_norms, *facts.other_parts)}
-        joins_sequences = self.fuse_projections and facts.takes_flat_tokens and attends_by_sequence(source)
-        redirected = redecorated(plain, (with_joined_sequences if joins_sequences else with_aliases)(source, aliases))
+        plain, has_rotary, switch = base.forward, self.has_rotary, self.switch
+        convolves, leaves_convolution = facts.convolution is not None, convolution_facts(base) and not self.causal_conv
+        redirected = redecorated(plain, _our_source(inspect.unwrap(plain), facts, fuse=self.fuse_projections))
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
             if base.forward is not plain:
-                skipped(self, "rope", OTHER_CALL)
+                skipped(self, switch, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
-            enter(self, "rope", "it did not call a rotary function that we know")
+            if convolves and not enter_convolution(self):
+                return plain(self, *inputs, **named)
+            if leaves_convolution:
+                skipped(self, CAUSAL_CONV, f"{CAUSAL_CONV} is off")
+            if has_rotary:
+                enter(self, "rope", "it did not call a rotary function that we know")
+            else:
+                ran_without_op(self, LINEAR_LAYERS)
             return redirected(self, *inputs, **named)
 
-        methods = {aliases[name]: _projection_method(name) for name in (*facts.projections, *facts.other_parts)}
-        methods |= {aliases[name]: _head_norm_method(name) for name in facts.head_norms}
-        return {"forward": forward, **methods}
+        methods = {method.__name__: method for method in METHODS}
+        methods |= {name: keys_method(name, function) for name, function in facts.key_methods}
+        return {"forward": forward, **{method_name(name): method for name, method in methods.items()}}
 
 
-def _is_weighted_norm(module: Any) -> bool:
-    rms = fusable_norm(module, torch.float32)
-    return not isinstance(rms, str) and rms.weight is not None
+def _takes_mask(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and MASK in code.co_varnames[: code.co_argcount]
 
 
-def find_attention(module: nn.Module, *, fuse: bool) -> Found:
-    """To be asked after the module's norms have been swapped."""
-    called = _rotaries_called(type(module).forward)
-    if not called:
+def _may_mix_tokens(module: nn.Module, source: Function) -> bool:
+    """Attention, or the innermost module that takes the mask, as Mamba's mixer is."""
+    if rotaries_called(source) or _asks_for_interface(source.__code__):
+        return True
+    return _takes_mask(module) and not any(_takes_mask(part) for part in module.modules() if part is not module)
+
+
+def _fusable_head_norms(module: nn.Module, facts: AttentionFacts) -> list[str]:
+    """Their names, if the module has any of them and all that it has are our RMSNorm."""
+    parts = submodules_of(module)
+    called = dict.fromkeys(facts.edits.flow.head_norms.values() if facts.edits else ())
+    names = [name for name in called if parts.get(name) is not None]
+    return [] if any(isinstance(fusable_norm(parts[name], torch.float32), str) for name in names) else names
+
+
+def _projects_its_input(module: nn.Module, facts: AttentionFacts) -> bool:
+    names = facts.edits.input.names(module) if facts.edits and facts.edits.input else ()
+    return bool(names) and is_linear(submodules_of(module).get(names[0]))
+
+
+def _note(module: nn.Module, swap: AttentionSwap, facts: AttentionFacts) -> str:
+    flow, norms = facts.edits.flow if facts.edits else AttentionFlow(), _fusable_head_norms(module, facts)
+    unknown = unknown_rotaries(inspect.unwrap(type(module).forward))
+    clauses = {
+        LINEAR_LAYERS: not swap.has_rotary,
+        f"with {' and '.join(norms)}": norms,
+        "with its gate": flow.gates,
+        "with latent keys": flow.key_calls,
+        f"with {CAUSAL_CONV}": facts.convolution,
+        f"but not {unknown}, which is not a known rotation": unknown,
+    }
+    return ", ".join(clause for clause, holds in clauses.items() if holds)
+
+
+def find_attention(module: nn.Module, *, fuse: bool, conv: bool = False) -> Found:
+    """To be asked after the module's norms have been swapped. With `conv`, it takes a causal convolution along."""
+    cls, source = type(module), inspect.unwrap(type(module).forward)
+    if not isinstance(source, FunctionType) or not _may_mix_tokens(module, source):
         return None
-    facts = AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuse).recognize(type(module))
+    swap = AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuse, causal_conv=conv and bool(convolution_facts(cls)))
+    facts = swap.recognize(cls)
     if isinstance(facts, Left):
-        return facts
-    norms = [submodules_of(module).get(name) for name in facts.head_norms]
-    fuses_norms = bool(norms) and all(map(_is_weighted_norm, norms))
-    notes = [f"with {' and '.join(facts.head_norms)}"] if fuses_norms else []
-    notes += [f"but not {unknown}, which is not a known rotation"] if (unknown := _unknown(called)) else []
-    return AttentionSwap(fuse_projections=fuse, fuse_head_norms=fuses_norms, note=", ".join(notes))
+        left = facts if rotaries_called(source) else None
+        swap = replace(swap, has_rotary=False)
+        needs_other_swap = conv and not swap.causal_conv and find_convolution(module) is not None
+        facts = swap.recognize(cls)
+        if isinstance(facts, Left) or needs_other_swap or not _projects_its_input(module, facts):
+            return left
+    return replace(swap, fuse_head_norms=bool(_fusable_head_norms(module, facts)), note=_note(module, swap, facts))
 
 
 def takes_flat_tokens(module: nn.Module) -> bool:
@@ -192,12 +238,36 @@ def takes_flat_tokens(module: nn.Module) -> bool:
     return facts is not None and facts.takes_flat_tokens
 
 
+def _why_not_first(module: nn.Module, flow: InputFlow, names: Sequence[str], projection: Projection) -> str | None:
+    """Why the projections cannot come before what the forward does to its input first, or asks it."""
+    if flow.maskings:
+        namespace = inspect.unwrap(type(module).forward).__globals__
+        for name, function in flow.maskings.values():
+            if namespace.get(name) is not function:
+                return f"{name} has been replaced"
+        if has_bias(projection):
+            return "attention masks its input before linear layers with biases"
+    if flow.reads_dtype or ITSELF in names:
+        device = submodules_of(module)[names[0]].weight.device
+        if autocast_dtype(device) is not None:
+            return "under autocast, attention would see its input in another dtype"
+    return None
+
+
 def fusable_qkv(module: nn.Module) -> FusableQKV | str:
-    """Attention's first linear layers, or why it would not take a `Projected`."""
+    """The linear layers that a call would now apply to its input, or why it would not take a `Projected`."""
     facts = fusable_facts(module, AttentionSwap, harmless_hooks=RECORDER)
     if isinstance(facts, str):
         return f"attention {facts}"
-    if not facts.projections:
+    if facts.convolution is not None and (obstacle := helper_with_layer(module)):
+        return obstacle
+    flow = facts.edits.input if facts.edits else None
+    names = flow.names(module) if flow else ()
+    if flow is None or not names or names[0] == ITSELF:
         return "attention does more with its input than project it"
-    projection = fusable_projection(module, facts.projections)
-    return projection if isinstance(projection, str) else FusableQKV(facts.projections, projection)
+    needs_input = names[-1] == ITSELF
+    projection = fusable_projection(module, names[:-1] if needs_input else names)
+    if isinstance(projection, str):
+        return projection
+    obstacle = _why_not_first(module, flow, names, projection)
+    return obstacle or FusableQKV(names, WithInput(projection) if needs_input else projection)

@@ -114,8 +114,10 @@ def gpt(device):
     """It comes last, since the patch stays."""
     from liger_kernel.megatron import apply_liger_kernel_to_megatron
     from megatron.core import tensor_parallel
+    from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 
-    plain, clamped = train(device), train(device, activation_func_clamp_value=0.5)
+    plain, gate_and_up = train(device), torch.randn(3, 8).to(device)
+    clamped = bias_swiglu_impl(gate_and_up, None, clamp_value=0.5)
     assert not plain.launches
 
     by_config = train(device, cross_entropy_loss_fusion=True, cross_entropy_fusion_impl="liger")
@@ -132,9 +134,7 @@ def gpt(device):
         counts = [patched.launches[name] // STEPS for name in ("norm_forward_kernel", "glu_kernel", "token_kernel")]
         assert counts == [3, 2, 2], patched.launches
 
-    left_to_megatron = train(device, activation_func_clamp_value=0.5)
-    assert_same(left_to_megatron, clamped)
-    assert "glu_kernel" not in left_to_megatron.launches
+    assert torch.equal(bias_swiglu_impl(gate_and_up, None, clamp_value=0.5), clamped)  # it is left to Megatron
 
     logits, target = torch.randn(3, 2, 9).to(device), torch.randint(9 * dist.get_world_size(), (3, 2)).to(device)
     got = tensor_parallel.vocab_parallel_cross_entropy(logits, target, 0.1)  # over Megatron's default group

@@ -156,7 +156,7 @@ def tensor_parallel(device):
                 dist.all_reduce(found[name])
         return found
 
-    case.check(case.model, case.inputs, "a hook on lm_head", gradients=gradients)
+    case.check(case.model, case.inputs, gradients=gradients)
 
 
 def dtensor_activations(device):

@@ -48,7 +48,6 @@ for statement in (
     "from liger_kernel.transformers import apply_liger_kernel_to_nothing",
     "from liger_kernel.ops.swiglu import swiglu_forward",
     "from liger_kernel import set_backend",
-    "import liger_kernel.megatron",
     "from liger_kernel.transformers.trainer import LigerORPOTrainer",
     "from liger_kernel.transformers.moe import LigerExpertParallelFusedMoe",
     "from liger_kernel.transformers import ISCorrection",

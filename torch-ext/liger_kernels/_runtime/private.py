@@ -5,8 +5,9 @@ too, though its names are not: short_cut.py and ascend_short_cut.py have that fo
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -288,3 +289,26 @@ def all_reduce(values: torch.Tensor, group: str) -> torch.Tensor:
     """The sum, which overwrites `values` unless the call is traced."""
     ops = torch.ops._c10d_functional
     return ops.wait_tensor((ops.all_reduce if torch.compiler.is_compiling() else ops.all_reduce_)(values, "sum", group))
+
+
+class ColwiseHooks(NamedTuple):
+    mesh: Any
+    input_placement: Any
+    output_placement: Any
+    is_output_local: bool
+
+
+def colwise_hooks(closures: Sequence[Mapping[str, Any]]) -> ColwiseHooks | None:
+    """The settings of torch's `ColwiseParallel`, from what a module's hooks hold, if these are its two and no more."""
+    from torch.distributed.tensor.parallel import ColwiseParallel
+
+    if len(closures) != 2:
+        return None
+    before, after = closures[0].get("input_fn"), closures[1].get("output_fn")
+    if not (isinstance(before, partial) and before.func is ColwiseParallel._prepare_input_fn):
+        return None
+    if not (isinstance(after, partial) and after.func is ColwiseParallel._prepare_output_fn):
+        return None
+    (input_placement,), _ = before.args
+    (output_placement,), is_output_local = after.args
+    return ColwiseHooks(closures[0]["device_mesh"], input_placement, output_placement, is_output_local)

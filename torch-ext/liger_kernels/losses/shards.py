@@ -44,6 +44,11 @@ class Logits(NamedTuple):
     shard: Shard
 
 
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor as it is."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
 def is_sharded_along(tensor: Any, axis: int) -> bool:
     """Whether it is a DTensor on a mesh of one dimension, cut along that axis as `torch.chunk` cuts."""
     if not is_dtensor(tensor) or tensor.device_mesh.ndim != 1:

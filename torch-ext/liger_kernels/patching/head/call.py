@@ -13,6 +13,8 @@ from ..._runtime.private import parameters_of
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
 from ...losses.labels import EarlyLabels
+from ...losses.shards import VocabShards, is_sharded_along, local
+from ..integrations.parallel_head import ParallelHead, parallel_head
 from ..record import ran, skipped
 from .deferred import deferred_linear
 from .lazy_logits import LazyLogits
@@ -48,15 +50,22 @@ class Call:
         self.model, self.head, self.keywords, self.defer = model, head, keywords, defer
         self.metrics: dict[str, Tensor] = {}
         self.linear: nn.Linear | None = None
+        self.parallel: ParallelHead | None = None
         self.early_labels = labels
         self.took_loss = self.was_read = False
         found = linear_of(head) if fuse else None
         if isinstance(found, str):
             say_unfused(model, found)
-        else:
-            self.linear = found
+        elif found is not None:
+            parallel = parallel_head(found)
+            if parallel and defer:  # to read deferred logits on one rank alone would wait for the others for ever
+                say_unfused(model, "a tensor-parallel head gathers its logits unless the call has skip_logits=True")
+            else:
+                self.linear, self.parallel = found, parallel
 
     def lm_head(self, hidden: Tensor) -> LazyLogits:
+        if self.parallel:
+            hidden = self.parallel.whole_input(hidden)
         self.source: Tensor = hidden if self.linear is not None else self.head(hidden)
         if self.linear is None:
             self.classes = self.source.shape[-1]
@@ -153,14 +162,18 @@ class Call:
         """
 
         def compute(hidden: Tensor) -> Any:
-            if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
-                return nn.Linear.forward(linear, hidden)
             weight, bias = linear.weight, linear.bias
-            if classes is not None:
+            if self.parallel:
+                if type(local(hidden)) not in PLAIN_TENSORS or not self.parallel.has_plain_shards(linear):
+                    return self.parallel.logits(hidden)
+                keywords["shards"] = VocabShards(vocab_size=classes)
+            elif type(hidden) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+                return nn.Linear.forward(linear, hidden)
+            elif classes is not None:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]
-            keywords.update(self._without_waiting(labels, keywords, weight.shape[0]))
+            keywords.update(self._without_waiting(labels, keywords, classes or weight.shape[0]))
             self.is_fused = True
-            ran(self.model, FUSED, hidden, weight)
+            ran(self.model, FUSED, local(hidden), local(weight))
             head: Keywords = {"hidden_states": hidden, "lm_head_weight": weight, "lm_head_bias": bias}
             loss = self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **keywords))
             if not self.defer:
@@ -169,7 +182,7 @@ class Call:
             return loss, deferred_linear(hidden, weight, bias, weight_stays=_weight_stays(linear))
 
         self.is_fused = False
-        result = with_whole_weight(self.head, linear, self.source, compute)
+        result = with_whole_weight(self.head, linear, self.source, compute, self.parallel)
         if not self.is_fused:
             say_unfused(self.model, "lm_head's weight or input is a tensor subclass")
             self.source, self.linear = result, None
@@ -185,8 +198,8 @@ class Call:
             if not any(keywords.get(name) for name in OUR_KEYWORDS):
                 skipped(self.model, UNFUSED, "the logits are a DTensor")
                 return self.model.loss_function(logits, labels, logits.shape[-1], **keywords)
-            logits = logits.full_tensor()
-        ran(self.model, UNFUSED, logits)
+            logits = logits if is_sharded_along(logits, -1) else logits.full_tensor()
+        ran(self.model, UNFUSED, local(logits))
         return self._noted(LigerForCausalLMLoss(logits, labels, None, **keywords))
 
     def _noted(self, result: Loss) -> Tensor:

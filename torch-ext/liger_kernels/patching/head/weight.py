@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..._recognize.hooks import is_watched
 from ..._recognize.linears import LINEAR_FORWARD
-from ..._runtime.private import has_hooks, submodules_of
+from ..._runtime.private import has_global_hooks, has_hooks, submodules_of
+from ..integrations.parallel_head import ParallelHead, parallel_head
 from ..switches import is_model
 from ..wrappers import forward_slot, runs_class_forward
 
@@ -56,13 +57,14 @@ def _inside(wrapper: Any) -> nn.Module | None:
 
 def linear_of(head: nn.Module) -> nn.Linear | str:
     """The `nn.Linear` that alone makes the logits, or the reason why there is none."""
-    if is_watched(head):
+    parallel = parallel_head(head)
+    if has_global_hooks() if parallel and parallel.has_hooks else is_watched(head):
         return "a hook on lm_head may read or change the logits"
-    if ("forward" in head.__dict__ and not runs_class_forward(head)) or _custom_placement(head):
+    if ("forward" in head.__dict__ and not (parallel or runs_class_forward(head))) or _custom_placement(head):
         return "lm_head has been given a forward of its own"
-    inner = _inside(head)
+    inner = None if parallel else _inside(head)
     if inner is not None:
-        return linear_of(inner)
+        return "lm_head is tensor-parallel inside a wrapper" if parallel_head(inner) else linear_of(inner)
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain linear layer"
     if nn.Linear.forward is not LINEAR_FORWARD:
@@ -76,9 +78,15 @@ def _custom_placement(head: nn.Module) -> bool:
 
 
 def with_whole_weight(
-    head: nn.Module, linear: nn.Linear, hidden: Tensor, compute: Callable[[Tensor], Result]
+    head: nn.Module,
+    linear: nn.Linear,
+    hidden: Tensor,
+    compute: Callable[[Tensor], Result],
+    parallel: ParallelHead | None,
 ) -> Result:
-    """`compute(hidden)`, at a moment when `linear` has its whole weight."""
+    """`compute(hidden)`, at a moment when `linear` has its whole weight, or this rank's words if it is `parallel`."""
+    if parallel and parallel.has_hooks:
+        return compute(hidden)
     if head is linear and not has_hooks(head) and "_hf_hook" not in head.__dict__:
         return compute(hidden)
     return _in_place_of_forward(head, _Detour(linear, compute), hidden)

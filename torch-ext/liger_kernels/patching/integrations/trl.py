@@ -18,18 +18,25 @@ from torch import Tensor, nn
 
 from ..._recognize.probe import Function, examine, module_of_code
 from ..._runtime import PLAIN_TENSORS, autocast_dtype, why_reference
+from ...losses.arguments import is_dtensor
 from ...losses.labels import early_causal_labels
 from ...losses.log_probs import linear_log_probs
+from ...losses.shards import is_sharded_along, local
 from ...ops.lm_head.chunks import MAX_BYTES
+from ..head.weight import head_of as output_layer_of
 from ..record import note_head
 from ..stack.scoring import Scoring, scored_by
 from ..subclass import plain_class
 from ..switches import Switches
 from ..wrappers import alias_for, replace_function, twin_of
+from .parallel_head import parallel_head
 from .trl_reference import keep_references_alike
 
 _SEAM = "_ChunkedLogProbFunction"
 _ALIAS = alias_for(_SEAM)
+_SHARDED_ALIAS = alias_for(f"sharded{_SEAM}")
+_GATHERED = "DTensor"  #: the class of the weights that TRL's head gathers
+_GATHERED_ALIAS = alias_for(_GATHERED)
 _INSIDE = "_liger_trl_head"
 _METRICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 #: For a head that gets no gradient, whose chunks add nothing up. TRL's own are as large, so we never hold more than it.
@@ -148,10 +155,13 @@ def _trl() -> str:
 
 
 class _StandIn:
-    """Ours for the calls that were probed. The rest go to whatever has TRL's name by then."""
+    """Ours for the calls that were probed. The rest go to whatever has TRL's name by then.
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace, self.verified = namespace, namespace[_SEAM]
+    It `takes_shards` for a tensor-parallel head. Any other DTensor is FSDP's, whose ranks have different tokens.
+    """
+
+    def __init__(self, namespace: dict[str, Any], *, takes_shards: bool) -> None:
+        self.namespace, self.verified, self.takes_shards = namespace, namespace[_SEAM], takes_shards
 
     def _obstacle(self, call: Arguments) -> str | None:
         if self.namespace[_SEAM] is not self.verified:
@@ -166,9 +176,22 @@ class _StandIn:
 
     def apply(self, *arguments: Any) -> Sequence[Tensor | None]:
         call = Arguments(*arguments)
-        obstacle = self._obstacle(call)
-        note_head("log_probs", obstacle or why_reference(call.hidden, call.weight))
-        return self.namespace[_SEAM].apply(*arguments) if obstacle else _ours(call)
+        is_sharded = self.takes_shards and is_dtensor(call.weight)
+        own = call._replace(weight=local(call.weight)) if is_sharded else call
+        obstacle = self._obstacle(own)
+        note_head("log_probs", obstacle or why_reference(own.hidden, own.weight))
+        if not obstacle:
+            return _ours(call)
+        if is_sharded:
+            arguments = tuple(each.full_tensor() if is_dtensor(each) else each for each in arguments)
+        return self.namespace[_SEAM].apply(*arguments)
+
+
+class _StillToGather:
+    """Stands for `DTensor` where TRL asks whether to gather a tensor-parallel head. Only FSDP on top makes it do so."""
+
+    def __instancecheck__(self, tensor: object) -> bool:
+        return is_dtensor(tensor) and not is_sharded_along(tensor, 0)
 
 
 def _function_of_trl(forward: object) -> FunctionType | None:
@@ -229,7 +252,14 @@ def _redirect(model: nn.Module, head: FunctionType, name: str, *, scoring: bool)
         is_plain_forward = getattr(cell.cell_contents, "__func__", None) is plain_class(model).forward
         return CellType(MethodType(type(model).forward, model)) if is_plain_forward else cell
 
-    names = tuple(name if old.endswith(_SEAM) else old for old in head.__code__.co_names)
+    def renamed(old: str) -> str:
+        if old.startswith("_liger_") and old.endswith(f"_{_GATHERED}"):
+            old = _GATHERED
+        if old == _GATHERED and name == _SHARDED_ALIAS:
+            return _GATHERED_ALIAS
+        return name if old.endswith(_SEAM) else old
+
+    names = tuple(map(renamed, head.__code__.co_names))
     closure = tuple(map(with_current_forward, head.__closure__ or ()))
     twin = twin_of(head, head.__code__.replace(co_names=names), closure)
     replace_function(model, _installed_head(model) or head, _with_scoring(twin) if scoring else twin)
@@ -250,14 +280,21 @@ def obstacle(model: nn.Module, switches: Switches) -> str | None:
     return difference and f"the log-probability function of {_trl()} {difference}"
 
 
+def _new_stand_in(model: nn.Module, namespace: dict[str, Any]) -> str:
+    """Puts it in TRL's namespace, and gives its name."""
+    linear = output_layer_of(model)
+    takes_shards = linear is not None and parallel_head(linear) is not None
+    name = _SHARDED_ALIAS if takes_shards else _ALIAS
+    namespace.update({name: _StandIn(namespace, takes_shards=takes_shards), _GATHERED_ALIAS: _StillToGather()})
+    return name
+
+
 def take_over(model: nn.Module, switches: Switches) -> str | None:
     """For a patched model that has TRL's head. Returns the `obstacle`, if there is one."""
     keep_references_alike()
     head, reason = head_of(model), obstacle(model, switches)
     if head is not None:
-        if reason is None:
-            head.__globals__[_ALIAS] = _StandIn(head.__globals__)
-        _redirect(model, head, _SEAM if reason else _ALIAS, scoring=_has_seam(head))
+        _redirect(model, head, _SEAM if reason else _new_stand_in(model, head.__globals__), scoring=_has_seam(head))
     return reason
 
 

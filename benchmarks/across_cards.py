@@ -1,15 +1,9 @@
 """A head that is sharded by vocabulary, as far as one card shows it: a rank's time, and the bytes that it sends."""
 
-import contextlib
-import os
-import sys
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,28 +11,14 @@ import liger_kernels as lk
 
 from .case import LIGER, OURS, Case, Result, Settings, peer
 from .losses import bare_matmuls, head, race_losses
-from .traffic import Traffic, as_one_of
-
-_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-
-
-@contextlib.contextmanager
-def _group_of_one(device: torch.device) -> Iterator[Any]:
-    """Its collectives are launched as on many cards, and cross no link."""
-    with mock.patch.dict(os.environ, _ON_LOOPBACK):
-        backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        try:
-            yield dist.group.WORLD
-        finally:
-            dist.destroy_process_group()
+from .traffic import Traffic, as_one_of, group_of_one
 
 
 def one_rank_s_share(tokens: int, width: int, vocabulary: int, ranks: int, s: Settings) -> Result:
     """Liger skips the collectives in a group of one, and we do not."""
     x, weight = head(s, (tokens, width), vocabulary // ranks)
     target = torch.randint(len(weight), (len(x),), device=s.device)
-    with _group_of_one(s.device) as group:
+    with group_of_one(s.device) as group:
 
         def per_token(library: Any, x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
             return library.liger_fused_linear_scaled_cross_entropy_tp(x, weight, target, group).mean()

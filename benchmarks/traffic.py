@@ -1,14 +1,18 @@
-"""Counts what a rank hands to collective calls."""
+"""Process groups for one process, and a count of what a rank hands to collective calls."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 _KINDS = {"allgather": "all_gather", "allreduce": "all_reduce", "reducescatter": "reduce_scatter"}
 
 
@@ -43,6 +47,18 @@ class Traffic(TorchDispatchMode):
             if self.echoes and kind == "all_gather":
                 return torch.cat([given] * arguments[1])
         return function(*arguments, **named or {})
+
+
+@contextlib.contextmanager
+def group_of_one(device: torch.device) -> Iterator[Any]:
+    """Its collectives are launched as on many cards, and cross no link."""
+    with mock.patch.dict(os.environ, _ON_LOOPBACK):
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield dist.group.WORLD
+        finally:
+            dist.destroy_process_group()
 
 
 @contextlib.contextmanager

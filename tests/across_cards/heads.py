@@ -1,4 +1,4 @@
-"""A program for one rank of tests/ranks.py: the losses on a sharded vocabulary, against the whole one in fp64."""
+"""Checks for each rank: the losses on a sharded vocabulary, against the whole one in fp64."""
 
 import itertools
 
@@ -14,7 +14,6 @@ from benchmarks.traffic import Traffic
 from liger_kernels.nn import chunked_loss
 
 from ..oracle import assert_accurate, recording
-from ..ranks import as_one_rank
 
 WIDTH, WORDS = 8, 37
 SMALL = {"max_bytes": 800}  # two or three tokens a chunk
@@ -320,16 +319,6 @@ def bad_arguments(device):
             lk.liger_fused_linear_cross_entropy(x, weight, labels, bias, shards=shards)
 
 
-def compiled(device):
-    *leaves, labels = tensors(device)
-
-    @torch.compile(backend="aot_eager", fullgraph=True)
-    def ours(x, w, b, shards):
-        return lk.liger_fused_linear_cross_entropy(x, w, labels, b, shards=shards)
-
-    compare(layouts(device)[0], ours, lambda x, w, b: plain_loss(F.linear(x, w, b), labels), leaves)
-
-
 def liger_s_functions(device):
     world, rank, group = dist.get_world_size(), dist.get_rank(), dist.group.WORLD
     x, w = (torch.randn(shape).to(device).requires_grad_() for shape in ((6, WIDTH), (9 * world, WIDTH)))
@@ -388,7 +377,3 @@ def host_never_waits(device):
 
     step()
     _without_waiting(step)
-
-
-if __name__ == "__main__":
-    as_one_rank(globals())

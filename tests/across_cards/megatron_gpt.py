@@ -1,4 +1,4 @@
-"""A program for one rank of tests/ranks.py: megatron-core's own GPT trains with our parts as it does without."""
+"""Checks for each rank: megatron-core's own GPT trains with our parts as it does without."""
 
 import collections
 import contextlib
@@ -12,7 +12,6 @@ import torch.nn.functional as F
 import typing_extensions
 
 from ..oracle import recording
-from ..ranks import as_one_rank
 
 WORDS, LENGTH, STEPS = 64, 6, 3
 
@@ -139,7 +138,3 @@ def gpt(device):
     logits, target = torch.randn(3, 2, 9).to(device), torch.randint(9 * dist.get_world_size(), (3, 2)).to(device)
     got = tensor_parallel.vocab_parallel_cross_entropy(logits, target, 0.1)  # over Megatron's default group
     torch.testing.assert_close(got, own_loss(logits, target, 0.1))
-
-
-if __name__ == "__main__":
-    as_one_rank(globals())

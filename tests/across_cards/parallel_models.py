@@ -1,4 +1,4 @@
-"""Checks for the ranks of tests/ranks.py: patched models with a tensor-parallel head, against a plain one in fp64."""
+"""Checks for each rank: patched models with a tensor-parallel head, against a plain one in fp64."""
 
 import copy
 import sys
@@ -16,10 +16,11 @@ from transformers.distributed import DistributedConfig
 
 import liger_kernels as lk
 from benchmarks.traffic import Traffic
+from liger_kernels.patching.instance import patch_with
+from liger_kernels.patching.switches import Switches
 
 from ..oracle import recording
 from ..patching.models import assert_same_gradients, batch, build, outcome, step
-from ..ranks import as_one_rank
 
 FUSED = "fused_linear_cross_entropy"
 
@@ -55,14 +56,14 @@ def assert_same_step(model, plain, inputs, *, unfused=None, call=None):
     model.zero_grad()
     with recording() as launches, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        got = (call or model)(**inputs)
+        got = (model if call is None else call)(**inputs)
         got.loss.backward()
     said = [str(each.message) for each in caught if "without fusing" in str(each.message)]
     if unfused:
         assert unfused in said[0] and unfused in outcome(model, FUSED)
     else:
         assert not said and launches.count("token_kernel") == 2, (said, launches)
-        assert call or outcome(model, FUSED) == "ran"
+        assert call is not None or outcome(model, FUSED) == "ran"
     torch.testing.assert_close(got.loss.float(), want.loss.float())
     assert_same_gradients(gradients_of(model), want_gradients)
     return got
@@ -92,10 +93,10 @@ def tp_plan(device):
 
 
 def logits_that_are_kept(device):
-    """Each rank may read them or not, so they cannot be deferred."""
+    """As with `use_kernels=True`. Each rank may read them or not, so they cannot be deferred."""
     plain, inputs = plain_model(device), batch(device=device)
     model = loaded(plain, use_kernels=False)
-    lk.patch(model, keep_logits=True)
+    patch_with(model, Switches(by_use_kernels=True))
     got = assert_same_step(model, plain, inputs, unfused="skip_logits=True")
     if dist.get_rank() == 0:
         torch.testing.assert_close(got.logits[0], plain(**inputs).logits[0])
@@ -103,7 +104,7 @@ def logits_that_are_kept(device):
 
 
 def with_fsdp(device):
-    """Two ranks share a head and a row of the batch. The head is gathered by the model's hooks, or by its own."""
+    """Two ranks share a head and a row of the batch, and FSDP shards their parts further."""
     plain, inputs = plain_model(device), batch(device=device) | {"num_items_in_batch": 8}
     want, want_gradients = step(copy.deepcopy(plain).double(), inputs)
     model = loaded(plain, DistributedConfig(tp_size=2, fsdp_size=2), use_kernels=False)
@@ -150,7 +151,7 @@ def compiled_model(device):
     plain, inputs = plain_model(device), batch(device=device)
     model = loaded(plain, use_kernels=False)
     lk.patch(model)
-    assert_same_step(model, plain, inputs, call=torch.compile(model, backend="aot_eager"))
+    assert_same_step(model, plain, inputs, call=torch.compile(model, backend="aot_eager", fullgraph=True))
 
 
 def trl_s_head(device):
@@ -181,7 +182,3 @@ def trl_s_head(device):
         assert gathered_bytes() == 34 * 32 * 4 and "another tool" in outcome(model, "log_probs")
     lk.unpatch(model)
     assert gathered_bytes() == 34 * 32 * 4
-
-
-if __name__ == "__main__":
-    as_one_rank(globals())

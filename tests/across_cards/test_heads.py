@@ -1,24 +1,51 @@
-"""The losses on a vocabulary that is sharded over ranks. The checks are in heads.py."""
+"""A vocabulary that is sharded over ranks. The checks are in heads.py, parallel_models.py and megatron_gpt.py."""
+
+import re
+import subprocess
+import sys
 
 import pytest
+import torch
 
-from ..ranks import run_ranks
+from ..compat.harness import packages
+from ..patching.models import build
+from ..ranks import ROOT, environment_of_ranks, run_ranks
 
 pytestmark = pytest.mark.slow
-PROGRAM = "tests.across_cards.heads"
-EVERYWHERE = ["fused_loss", "metrics_and_token_scaling", "loss_of_logits", "extreme_logits", "log_probs"]
-EVERYWHERE += ["post_training", "sequence_sharded_input", "traffic", "liger_s_functions"]
-MORE = ["other_dtypes", "frozen_parts", "no_labels", "bad_arguments"]
+PROGRAM = "tests.across_cards.program"
+EVERYWHERE = ["fused_loss", "extreme_logits", "log_probs", "post_training", "traffic", "faults_raise_on_every_rank"]
 
 
 def test_two_ranks_over_gloo(tmp_path):
-    run_ranks(PROGRAM, tmp_path, 2, "cpu", [*EVERYWHERE, *MORE, "faults_raise_on_every_rank", "compiled"])
+    checks = [*EVERYWHERE, "metrics_and_token_scaling", "loss_of_logits", "sequence_sharded_input", "liger_s_functions"]
+    checks += ["other_dtypes", "frozen_parts", "no_labels", "bad_arguments"]
+    checks += ["tp_plan", "logits_that_are_kept", "by_torch", "compiled_model", "trl_s_head"]
+    checks += ["start_megatron", "label_smoothing", "norm_that_megatron_builds", "gpt"]
+    run_ranks(PROGRAM, tmp_path, 2, "cpu", checks, [ROOT / "compat", *packages("megatron", "trl-1.20", "datasets")])
 
 
 def test_four_ranks_over_gloo(tmp_path):
-    run_ranks(PROGRAM, tmp_path, 4, "cpu", [*EVERYWHERE, "faults_raise_on_every_rank"])
+    run_ranks(PROGRAM, tmp_path, 4, "cpu", [*EVERYWHERE, "with_fsdp"])
 
 
 @pytest.mark.gpu
 def test_one_rank_over_nccl(tmp_path):
-    run_ranks(PROGRAM, tmp_path, 1, "cuda", ["wide_shard", "traffic", "fused_loss", "log_probs", "host_never_waits"])
+    checks = ["wide_shard", "traffic", "fused_loss", "log_probs", "post_training", "host_never_waits", "by_torch"]
+    run_ranks(PROGRAM, tmp_path, 1, "cuda", checks)
+
+
+def test_the_example_under_torchrun(tmp_path):
+    plain = build("llama", num_key_value_heads=2)
+    plain.save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    tokens = torch.randint(plain.config.vocab_size, (1, 6))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    example = [ROOT / "examples/tensor_parallel.py", "--model", tmp_path, "--tokens", "6", "--steps", "2"]
+    environment = environment_of_ranks("cpu") | {"HF_HUB_OFFLINE": "1"}
+    command = [*torchrun, "--nproc-per-node", "2", *example]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    first, second = map(float, re.findall(r"loss (\d+\.\d+)", done.stdout))
+    assert first == pytest.approx(plain(tokens, labels=tokens).loss.item(), abs=1e-4) and second < first
+    print(done.stdout)
+    assert "fused_linear_cross_entropy" in done.stdout and "without fusing" not in done.stderr

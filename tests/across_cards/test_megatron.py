@@ -1,4 +1,4 @@
-"""Liger's Megatron interface: its modules alone, and in megatron-core's GPT. Those checks are in megatron_gpt.py."""
+"""The modules of Liger's Megatron interface, alone. test_heads.py trains megatron-core's GPT with them."""
 
 from types import SimpleNamespace
 
@@ -8,15 +8,7 @@ import torch.nn.functional as F
 
 from liger_kernels import nn
 
-from ..compat.harness import ROOT, packages
 from ..oracle import check, randn
-from ..ranks import run_ranks
-
-
-@pytest.mark.slow
-def test_megatron_s_gpt_on_two_ranks_over_gloo(tmp_path):
-    checks = ["start_megatron", "label_smoothing", "norm_that_megatron_builds", "gpt"]
-    run_ranks("tests.across_cards.megatron_gpt", tmp_path, 2, "cpu", checks, [ROOT / "compat", *packages("megatron")])
 
 
 def test_the_loss_without_a_group_is_torch_s(device):

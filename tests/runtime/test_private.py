@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import liger_kernels
+from benchmarks.traffic import group_of_one
 from liger_kernels._runtime import private
 from liger_kernels._runtime.language import INTERPRETED
 
@@ -259,11 +260,23 @@ def test_the_interpreter_calls_what_is_wrapped(monkeypatch):
 
 
 def test_collectives_by_a_group_s_name():
-    dist = torch.distributed
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        values, name = torch.arange(3.0), dist.group.WORLD.group_name
+    with group_of_one(torch.device("cpu")) as group:
+        values, name = torch.arange(3.0), group.group_name
         assert torch.equal(private.all_gather(values, 1, name), values)
         assert private.all_reduce(values, name).data_ptr() == values.data_ptr()
-    finally:
-        dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_the_settings_of_a_column_wise_layer():
+    from torch.distributed.tensor import Replicate, Shard, init_device_mesh, parallel
+
+    with group_of_one(torch.device("cpu")):
+        mesh = init_device_mesh("cpu", (1,))
+
+        def found(style):
+            hooks = private.hooks_of(parallel.parallelize_module(nn.Linear(2, 2), mesh, style))
+            return private.colwise_hooks([inspect.getclosurevars(hook).nonlocals for hook in hooks])
+
+        style = parallel.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())
+        assert found(style) == (mesh, Shard(1), Replicate(), True)
+        assert found(parallel.RowwiseParallel()) is None

@@ -5,10 +5,8 @@ move tensors between the ranks, so a loss that takes the shards can do without t
 """
 
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..._recognize.hooks import origin
@@ -55,7 +53,7 @@ def _by_transformers(head: nn.Module) -> ParallelHead | None:
     style: Any = held.get("self")
     if (type(style).__module__, type(style).__name__) != (_OF_TRANSFORMERS, "ColwiseParallel"):
         return None
-    if held.get("original_forward") != MethodType(nn.Linear.forward, head) or "mesh" not in held:
+    if getattr(held.get("original_forward"), "__func__", None) is not nn.Linear.forward or "mesh" not in held:
         return None
     if not (style.output_layouts.is_replicate() and style.use_local_output):
         return None
@@ -70,15 +68,10 @@ def _by_torch(head: nn.Module) -> ParallelHead | None:
     return ParallelHead(found.mesh, found.input_placement, has_hooks=True, logits=head)
 
 
-@torch.compiler.disable
-def _recognized(head: nn.Module, *, by_hooks: bool) -> ParallelHead | None:
-    return _by_torch(head) if by_hooks else _by_transformers(head)
-
-
 def parallel_head(head: nn.Module) -> ParallelHead | None:
     if "forward" in head.__dict__:
         is_of_transformers = module_of_code(head.__dict__["forward"]) == _OF_TRANSFORMERS
-        return _recognized(head, by_hooks=False) if is_of_transformers else None
+        return _by_transformers(head) if is_of_transformers else None
     if private.has_hooks(head) and all(origin(hook).startswith(_OF_TORCH) for hook in private.hooks_of(head)):
-        return _recognized(head, by_hooks=True)
+        return _by_torch(head)
     return None

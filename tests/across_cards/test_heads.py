@@ -47,5 +47,4 @@ def test_the_example_under_torchrun(tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
     first, second = map(float, re.findall(r"loss (\d+\.\d+)", done.stdout))
     assert first == pytest.approx(plain(tokens, labels=tokens).loss.item(), abs=1e-4) and second < first
-    print(done.stdout)
-    assert "fused_linear_cross_entropy" in done.stdout and "without fusing" not in done.stderr
+    assert re.search("^ran .*: fused_linear_cross_entropy", done.stdout, re.M) and "without fusing" not in done.stderr

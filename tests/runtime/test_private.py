@@ -41,8 +41,9 @@ def test_no_other_file_uses_one():
 
 
 def test_each_has_a_test():
+    imported = "import_module", "NamedTuple"
     names = [name for name in vars(private) if name.isupper() and not name.startswith("_")]
-    names += [name for name, value in vars(private).items() if inspect.isfunction(value) and name != "import_module"]
+    names += [name for name, value in vars(private).items() if inspect.isfunction(value) and name not in imported]
     source = Path(__file__).read_text()
     assert [name for name in names if f"private.{name}" not in source] == []
 

@@ -162,7 +162,8 @@ class Call:
         """
 
         def compute(hidden: Tensor) -> Any:
-            weight, bias = linear.weight, linear.bias
+            weight: Tensor = linear.weight
+            bias: Tensor | None = linear.bias
             if self.parallel:
                 if type(local(hidden)) not in PLAIN_TENSORS or not self.parallel.has_plain_shards(linear):
                     return self.parallel.logits(hidden)

@@ -7,6 +7,8 @@ import pytest
 from transformers import LlamaConfig, LlamaForCausalLM
 
 DOCS = Path(__file__).parents[1] / "docs"
+#: Pages whose examples need a model or several ranks. They run below, and in tests/across_cards.
+ELSEWHERE = "models.md", "across-cards.md"
 
 
 def blocks(page, language="python"):
@@ -14,7 +16,7 @@ def blocks(page, language="python"):
     return [text for kind, text in found if kind == language]
 
 
-@pytest.mark.parametrize("page", sorted(p.name for p in DOCS.glob("*.md") if blocks(p) and p.name != "models.md"))
+@pytest.mark.parametrize("page", sorted(p.name for p in DOCS.glob("*.md") if blocks(p) and p.name not in ELSEWHERE))
 def test_examples(page, launches):
     for example in blocks(page):
         launches.clear()

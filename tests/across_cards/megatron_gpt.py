@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import typing_extensions
 
 from ..oracle import recording
+from ..test_docs import blocks
 
 WORDS, LENGTH, STEPS = 64, 6, 3
 
@@ -124,8 +125,8 @@ def gpt(device):
     assert by_config.launches == {"token_kernel": 2 * STEPS}
 
     own_loss = tensor_parallel.vocab_parallel_cross_entropy
-    for _ in range(2):
-        apply_liger_kernel_to_megatron(rms_norm=True, cross_entropy=True, swiglu=True)
+    exec(blocks("across-cards.md")[-1], {})
+    apply_liger_kernel_to_megatron(rms_norm=True, cross_entropy=True, swiglu=True)  # a second time
     assert tensor_parallel.vocab_parallel_cross_entropy.__wrapped__ is own_loss
     for fusion in (False, True):
         patched = train(device, cross_entropy_loss_fusion=fusion)

@@ -21,6 +21,7 @@ from liger_kernels.patching.switches import Switches
 
 from ..oracle import recording
 from ..patching.models import assert_same_gradients, batch, build, outcome, step
+from ..test_docs import blocks
 
 FUSED = "fused_linear_cross_entropy"
 
@@ -38,13 +39,17 @@ def plain_model(device, name="llama", **changes):
     return build(name, device, **{"tie_word_embeddings": False, **heads, **changes})
 
 
-def loaded(plain, config=None, **options):
-    """As `from_pretrained` shards it. The file is kept beside the ranks' store."""
+def saved(plain):
+    """Beside the ranks' store."""
     folder = Path(sys.argv[1]).parent / "model"
     if dist.get_rank() == 0:
         plain.save_pretrained(folder)
     dist.barrier()
-    config = config or DistributedConfig(tp_size=dist.get_world_size())
+    return folder
+
+
+def loaded(plain, config=None, **options):
+    config, folder = config or DistributedConfig(tp_size=dist.get_world_size()), saved(plain)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, **options).train()
     dist.barrier()
     assert isinstance(model.lm_head.weight, DTensor)
@@ -152,6 +157,18 @@ def compiled_model(device):
     model = loaded(plain, use_kernels=False)
     lk.patch(model)
     assert_same_step(model, plain, inputs, call=torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
+def the_manual_s_examples(device):
+    in_transformers, by_hand, _ = blocks("across-cards.md")
+    names = {"name": saved(plain_model(device)), "tokens": batch(device=device)["input_ids"]}
+    exec(in_transformers, names)
+    assert outcome(names["model"], FUSED) == "ran"
+    rows, mesh = torch.randn(25152, 4).to(device), names["model"].lm_head.weight.device_mesh
+    names |= {"own_rows": rows, "dtensor_weight": DTensor.from_local(rows, mesh, [Shard(0)]), "group": mesh.get_group()}
+    with recording() as launches:
+        exec(by_hand, names | {"hidden": torch.randn(1, 4).to(device), "labels": torch.tensor([50256]).to(device)})
+    assert launches == ["token_kernel"] * 3
 
 
 def trl_s_head(device):

@@ -19,7 +19,7 @@ EVERYWHERE = ["fused_loss", "extreme_logits", "log_probs", "post_training", "tra
 def test_two_ranks_over_gloo(tmp_path):
     checks = [*EVERYWHERE, "metrics_and_token_scaling", "loss_of_logits", "sequence_sharded_input", "liger_s_functions"]
     checks += ["other_dtypes", "frozen_parts", "no_labels", "bad_arguments"]
-    checks += ["tp_plan", "logits_that_are_kept", "by_torch", "compiled_model", "trl_s_head"]
+    checks += ["tp_plan", "logits_that_are_kept", "by_torch", "compiled_model", "the_manual_s_examples", "trl_s_head"]
     checks += ["start_megatron", "label_smoothing", "norm_that_megatron_builds", "gpt"]
     run_ranks(PROGRAM, tmp_path, 2, "cpu", checks, [ROOT / "compat", *packages("megatron", "trl-1.20", "datasets")])
 

@@ -20,7 +20,7 @@ NAMESPACES = (
     "chunked_loss.functional",
     "ops",
 )
-NOT_OFFERED = "*ScoreCentering* *_score_centering *CETVD* *VocabParallel* *TPFunction *_tp *ExpertParallelFusedMo*"
+NOT_OFFERED = "*ScoreCentering* *_score_centering *CETVD* *ExpertParallelFusedMo*"
 #: Defaults that docs/moving-from-liger.md gives as deliberate differences.
 OWN_DEFAULTS = {"chunk_mem_const"}
 

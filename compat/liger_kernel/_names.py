@@ -3,6 +3,9 @@
 #: For each module of liger_kernels, the paths that take names from it.
 OFFERED = {
     "liger_kernels.nn": {
+        "megatron.cross_entropy": "LigerMegatronCrossEntropy",
+        "megatron.rms_norm": "LigerMegatronRMSNorm",
+        "megatron.swiglu": "LigerMegatronSwiGLU",
         "ops.attn_res": "LigerAttnResFunction attn_res_forward attn_res_backward",
         "ops.cross_entropy": "LigerCrossEntropyFunction cross_entropy_*ward check_loss_dtype",
         "ops.dyt": "LigerDyTFunction liger_dyt_?wd",
@@ -13,7 +16,7 @@ OFFERED = {
         "ops.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction fused_linear_cross_entropy_*ward",
         "ops.fused_linear_jsd": "LigerFusedLinearJSDFunction fused_linear_jsd_*ward",
         "ops.fused_linear_kl_div": "LigerFusedLinearKLDivFunction fused_linear_kl_div_*ward",
-        "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropyFunction",
+        "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropy*Function",
         "ops.fused_moe": "LigerFusedMoEFunction",
         "ops.fused_linear_score_centering": "ISCorrection *ScoreCenteringFunction fused_linear_score_centering*",
         "ops.fused_neighborhood_attention": "LigerFusedNeighborhoodAttentionFunction fused_neighborhood_*_forward",
@@ -38,6 +41,7 @@ OFFERED = {
         "ops.swiglu": "LigerSiLUMulFunction LigerFusedGateUpSiLUMulFunction swiglu_*ward",
         "ops.tiled_mlp": "LigerTiledMLPFunction apply_tiled_mlp",
         "ops.tvd": "LigerTVDLossFunction tv_distance_forward_triton tvd_backward_triton",
+        "ops.vocab_parallel_cross_entropy": "LigerVocabParallelCEFunction",
         "transformers.cross_entropy": "LigerCrossEntropyLoss",
         "transformers.dyt": "LigerDyT",
         "transformers.experimental.embedding": "LigerEmbedding",
@@ -72,6 +76,7 @@ OFFERED = {
         " LigerFusedMoEFunction",
         "transformers.tiled_mlp": "LigerTiledGEGLUMLP LigerTiledSwiGLUMLP",
         "transformers.tvd": "LigerTVDLoss",
+        "transformers.vocab_parallel_cross_entropy": "LigerVocabParallelCrossEntropy",
     },
     "liger_kernels.nn.chunked_loss": {
         "chunked_loss.cosine_similarity_loss": "LigerFusedLinearCosineSimilarity*",
@@ -89,6 +94,7 @@ OFFERED = {
         "chunked_loss.simpo_loss": "LigerFusedLinearSimPO*",
     },
     "liger_kernels.patching": {
+        "megatron.monkey_patch": "apply_liger_kernel_to_megatron",
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
         "transformers.monkey_patch": "apply_liger_kernel_to_* _apply_liger_kernel _apply_liger_kernel_to_instance"
         " MODEL_TYPE_TO_APPLY_LIGER_FN",
@@ -168,6 +174,5 @@ FORWARDS = {
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    backends cute* cutile configure fused_* megatron moe testing mm_int8int2
-    vocab_parallel_cross_entropy
+    backends cute* cutile configure fused_* moe testing mm_int8int2
 """

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import liger_kernels
+from benchmarks.traffic import group_of_one
 from liger_kernels._runtime import private
 from liger_kernels._runtime.language import INTERPRETED
 
@@ -40,8 +41,9 @@ def test_no_other_file_uses_one():
 
 
 def test_each_has_a_test():
+    imported = "import_module", "NamedTuple"
     names = [name for name in vars(private) if name.isupper() and not name.startswith("_")]
-    names += [name for name, value in vars(private).items() if inspect.isfunction(value) and name != "import_module"]
+    names += [name for name, value in vars(private).items() if inspect.isfunction(value) and name not in imported]
     source = Path(__file__).read_text()
     assert [name for name in names if f"private.{name}" not in source] == []
 
@@ -256,3 +258,26 @@ def test_the_interpreter_calls_what_is_wrapped(monkeypatch):
         wrap(lambda plain, name=name: lambda *arguments: calls.add(name) or plain(*arguments))
     liger_kernels.rms_norm(torch.ones(1, 4))
     assert calls == {"_patch_lang", "_patch_lang_tensor"}
+
+
+def test_collectives_by_a_group_s_name():
+    with group_of_one(torch.device("cpu")) as group:
+        values, name = torch.arange(3.0), group.group_name
+        assert torch.equal(private.all_gather(values, 1, name), values)
+        assert private.all_reduce(values, name).data_ptr() == values.data_ptr()
+
+
+@pytest.mark.slow
+def test_the_settings_of_a_column_wise_layer():
+    from torch.distributed.tensor import Replicate, Shard, init_device_mesh, parallel
+
+    with group_of_one(torch.device("cpu")):
+        mesh = init_device_mesh("cpu", (1,))
+
+        def found(style):
+            hooks = private.hooks_of(parallel.parallelize_module(nn.Linear(2, 2), mesh, style))
+            return private.colwise_hooks([inspect.getclosurevars(hook).nonlocals for hook in hooks])
+
+        style = parallel.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())
+        assert found(style) == (mesh, Shard(1), Replicate(), True)
+        assert found(parallel.RowwiseParallel()) is None

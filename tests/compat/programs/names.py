@@ -50,7 +50,6 @@ for statement in (
     "from liger_kernel.transformers import apply_liger_kernel_to_nothing",
     "from liger_kernel.ops.fused_moe_kernels import anything",
     "from liger_kernel import set_backend",
-    "import liger_kernel.megatron",
     "from liger_kernel.transformers.moe import LigerExpertParallelFusedMoe",
     "from liger_kernel.ops.configure import configure",
 ):

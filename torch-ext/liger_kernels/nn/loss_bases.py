@@ -264,7 +264,7 @@ class LigerFusedLinearPPOBase(torch.autograd.Function):
         return _with_saved_grads(ctx, Model(_input, weight, bias), formula)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Any, *grad_metrics: Any) -> Grads:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Any, *grad_metrics: Any) -> Grads:
         d_input, d_weight, d_bias = _saved_grads(ctx, grad_output)
         return d_input, d_weight, None, None, None, d_bias, *[None] * 21
 
@@ -365,6 +365,6 @@ class LigerFusedLinearDistillationBase(torch.autograd.Function):
         return (loss, soft_loss, hard_loss) if return_soft_hard_loss else loss
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Any, *args: Any) -> Grads:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Any, *args: Any) -> Grads:
         d_input, d_weight, d_bias = _saved_grads(ctx, grad_output)
         return d_input, d_weight, None, None, None, d_bias

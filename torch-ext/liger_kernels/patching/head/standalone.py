@@ -8,6 +8,7 @@ from ..._recognize.loss_flow import loss_flow
 from ..._recognize.probe import Function, ModuleClass
 from ...losses.cross_entropy import Loss
 from ...nn.causal_lm import LigerForCausalLMLoss
+from ..integrations.parallel_head import parallel_head
 from .forward import forward_with_loss
 from .weight import linear_of, with_whole_weight
 
@@ -33,9 +34,11 @@ def lce_maybe_trainable_lm_head(
     linear = linear_of(self.lm_head)
     if isinstance(linear, str):
         raise ValueError(f"the loss cannot be fused: {linear}")
+    if parallel_head(linear):
+        raise ValueError("lm_head is tensor-parallel, and needs the loss that `patch` gives a model")
 
     def loss(hidden: Tensor) -> Loss:
         options = {"shift_labels": shift_labels, "bias": linear.bias, **loss_kwargs}
         return LigerForCausalLMLoss(hidden, linear.weight, labels, hidden_size, **options)
 
-    return with_whole_weight(self.lm_head, linear, hidden_states, loss)
+    return with_whole_weight(self.lm_head, linear, hidden_states, loss, parallel=None)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...losses.log_probs import linear_log_probs
 from ..head.weight import head_of, linear_of, with_detour
 from ..switches import model_in
+from .parallel_head import parallel_head
 
 _IGNORED = -100
 #: One of those numbers. It is exact in 16 bits, and no scale or cap of the logits leaves it as it is.
@@ -76,6 +77,8 @@ def _fused_forward(trainer: Any, model: nn.Module, batch: dict[str, Any]) -> tup
     linear = linear_of(head)
     if isinstance(linear, str):
         return linear
+    if parallel_head(linear):
+        return "the head is tensor-parallel"
     pairs, device = len(batch["chosen_labels"]), trainer.accelerator.device
     inputs = trainer.concatenated_inputs(batch, padding_value=trainer.padding_value, device=device)
     ids, mask = inputs["concatenated_input_ids"], inputs["concatenated_attention_mask"]

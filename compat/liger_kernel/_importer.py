@@ -17,6 +17,8 @@ LEAVES = [path for path, _, _ in ROWS] + [MODELS + name.partition(".")[0] for na
 PATHS = {path.rsplit(".", depth)[0] for path in LEAVES for depth in range(path.count("."))}
 #: Liger's models look this up in each step, so they call whatever a trainer has put there.
 FUSED_LOSS = ROOT + "transformers.functional", "liger_fused_linear_cross_entropy"
+#: A function that has its module's name, and in the package takes that module's place.
+HIDES_ITS_MODULE = ROOT + "ops", "fused_linear_score_centering"
 
 
 def _matches(name: str, patterns: str) -> bool:
@@ -43,7 +45,8 @@ class Module(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if f"{self.__name__}.{name}" in PATHS:
-            return importlib.import_module(f"{self.__name__}.{name}")
+            module = importlib.import_module(f"{self.__name__}.{name}")
+            return vars(self).get(name, module)
         if name == "__all__":
             return [offered for offered in self._offered() if not offered.startswith("_")]
         if model_class := FORWARDS.get(f"{self.__name__.removeprefix(MODELS)}.{name}"):
@@ -59,7 +62,8 @@ class Module(ModuleType):
         raise AttributeError(_not_offered(f"{self.__name__}.{name}"))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        is_hidden = (self.__name__, name) == HIDES_ITS_MODULE and isinstance(value, Module)
+        super().__setattr__(name, getattr(value, name) if is_hidden else value)
         if (self.__name__, name) == FUSED_LOSS:
             importlib.import_module("liger_kernels.losses.wrapped").use(value)
 

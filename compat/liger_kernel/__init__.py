@@ -13,3 +13,10 @@ if importlib.util.find_spec("liger_kernels") is None:
 
 # Ahead of the file system, where directories that an uninstalled Liger left behind would import as empty packages.
 sys.meta_path.insert(0, Importer())
+
+
+def __getattr__(name: str) -> object:
+    """`liger_kernel.functional` needs no import of its own."""
+    if name != "functional":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

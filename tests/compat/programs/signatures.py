@@ -51,7 +51,7 @@ def definitions(module, name):
     """For each of our attributes, or "" for the object itself, Liger's function and the arguments that callers omit."""
     node = dict(bindings(module))[name]
     if isinstance(node, ast.ImportFrom):
-        return definitions(node.module, name)
+        return {} if node.module == module else definitions(node.module, name)  # a package imports its modules
     if isinstance(node, ast.Assign):  # name = Function.apply, or a constant
         if getattr(node.value, "attr", None) != "apply":
             return {}

@@ -52,7 +52,7 @@ class CenteringOptions(NamedTuple):
     chunk_size: int | None
 
     def check(self) -> None:
-        if not isinstance(self.correction, ISCorrection | None):
+        if self.correction is not None and not isinstance(self.correction, ISCorrection):
             raise TypeError(f"correction must be an ISCorrection or None, not {self.correction!r}")
         if self.correction is not None:
             self.correction.check()

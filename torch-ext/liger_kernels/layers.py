@@ -26,12 +26,13 @@ from ._recognize.choice import (
     warn_once,
 )
 from ._recognize.convolutions import ConvFormula
+from ._recognize.hooks import may_call_other_ranks
 from ._recognize.mlps import MlpFormula
 from ._recognize.norms import NormFormula
 from ._recognize.probe import original_function
 from ._recognize.rotary import TableFormula
 from ._runtime import check_choice, why_reference
-from .fused.sharded_mlp import in_shards, square_shards
+from .fused.sharded_mlp import SHARDS_ON_EVERY_RANK, in_shards, square_shards
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import Loss
 from .ops.causal_conv.op import causal_conv1d_update
@@ -289,7 +290,9 @@ class LigerGEGLUMLP(_Layer):
 def _tiled_mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     if not isinstance(module, _Layer) and choose_mlp(type(module), own) is None:  # it may mix the tokens
         return _original(module, x)
-    if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
+    if x.dim() > 1 and may_call_other_ranks(module.children()):
+        shards = SHARDS_ON_EVERY_RANK
+    elif x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
         shards = 1
     else:  # a graph serves every length only with a fixed number of shards
         shards = 4 if torch.compiler.is_compiling() else square_shards(x)

@@ -41,12 +41,14 @@ from .dispatch import (
     why_intercepted,
     why_reference,
 )
+from .dtensors import RowShards, is_dtensor, row_shards, why_reference_on_rows
 from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product, row_alignment, wide_sum
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
+from .ranks import has_other_ranks, in_context_parallel
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
 __all__ = [
@@ -63,6 +65,7 @@ __all__ = [
     "Packed",
     "Pattern",
     "Route",
+    "RowShards",
     "TensorLike",
     "Tiles",
     "add_backend",
@@ -84,7 +87,10 @@ __all__ = [
     "ends_of",
     "first_order_only",
     "from_random_state",
+    "has_other_ranks",
     "has_varlen_attention",
+    "in_context_parallel",
+    "is_dtensor",
     "jit",
     "layout",
     "leaves_checks_to_host",
@@ -100,6 +106,7 @@ __all__ = [
     "reset",
     "route",
     "row_alignment",
+    "row_shards",
     "row_stride",
     "sort_ids",
     "tl",
@@ -108,6 +115,7 @@ __all__ = [
     "wants_grad",
     "why_intercepted",
     "why_reference",
+    "why_reference_on_rows",
     "wide_sum",
     "widest_itemsize",
     "with_copies",

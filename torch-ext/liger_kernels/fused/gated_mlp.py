@@ -14,7 +14,7 @@ from ..ops.norm.op import add_norm, norm, norm_of_residual
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import Norm, NormOptions
 from .node import Late, Node, as_rows, feeding_matmuls, gains_from_node
-from .projection import ParameterGrads, Prepared, Projection
+from .projection import Dense, ParameterGrads, Prepared, Projection
 
 
 class MLP(NamedTuple):
@@ -177,8 +177,32 @@ def _autocast(mlp: MLP, dtype: torch.dtype | None, input_dtype: torch.dtype) -> 
     return MLP(mlp.gate_up.autocast(dtype, input_dtype), mlp.down.autocast(dtype, dtype), mlp.activation, mlp.limit)
 
 
+class OnRank(NamedTuple):
+    """An MLP's DTensors as this rank's plain tensors."""
+
+    shards: rt.RowShards
+    x: Tensor
+    residual: Tensor | None
+    norm_weight: Tensor | None
+    mlp: MLP
+
+
+def on_rank(x: Tensor, mlp: MLP, residual: Tensor | None = None, norm_weight: Tensor | None = None) -> OnRank | None:
+    """None unless the tokens are sharded, and every rank has all the weights."""
+    gate_up, down = mlp.gate_up, mlp.down
+    if not (rt.is_dtensor(x) and isinstance(gate_up, Dense) and isinstance(down, Dense)):
+        return None
+    shards = rt.row_shards((x, residual), (norm_weight, *gate_up.parameters(), *down.parameters()))
+    if shards is None:
+        return None
+    mlp = MLP(gate_up.replica(shards), down.replica(shards), mlp.activation, mlp.limit)
+    return OnRank(shards, shards.local(x), shards.local(residual), shards.replica(norm_weight), mlp)
+
+
 def gated_mlp(x: Tensor, mlp: MLP) -> Tensor:
     if not gains_from_node(x, (), (mlp.gate_up, mlp.down)):
+        if own := on_rank(x, mlp):
+            return own.shards.joined(gated_mlp(own.x, own.mlp))
         (output,) = mlp.down.forward(glu(*mlp.gate_up.forward(x), activation=mlp.activation, limit=mlp.limit))
         return output
     dtype = rt.autocast_dtype(x.device)
@@ -209,6 +233,8 @@ def norm_mlp(x: Tensor, rms: Norm, mlp: MLP) -> Tensor:
     """The MLP of the norm of x."""
     if gains_from_node(x, (rms.weight,), (mlp.gate_up, mlp.down)):
         return _residual_node(x, None, rms, mlp, "y")
+    if own := on_rank(x, mlp, None, rms.weight):
+        return own.shards.joined(norm_mlp(own.x, Norm(own.norm_weight, rms.options), own.mlp))
     return gated_mlp(norm(x, rms.weight, rms.options), mlp)
 
 
@@ -216,6 +242,9 @@ def mlp_of_sum(x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP) -> tuple
     """The MLP of the norm of `x + residual`, and that sum. Without a residual, x is the sum."""
     if gains_from_node(x, (residual, rms.weight), (mlp.gate_up, mlp.down)):
         return _residual_node(x, residual, rms, mlp, "y, summed")
+    if own := on_rank(x, mlp, residual, rms.weight):
+        y, summed = mlp_of_sum(own.x, own.residual, Norm(own.norm_weight, rms.options), own.mlp)
+        return own.shards.joined(y), own.shards.joined(summed)
     normed, summed = _normed_and_summed(x, residual, rms)
     return gated_mlp(normed, mlp), summed
 
@@ -224,5 +253,8 @@ def residual_mlp(x: Tensor, residual: Tensor | None, rms: Norm, mlp: MLP, *, unr
     """The two results of `mlp_of_sum`, added: a layer's second half. If `unread`, its values may be anything."""
     if gains_from_node(x, (residual, rms.weight), (mlp.gate_up, mlp.down)):
         return _residual_node(x, residual, rms, mlp, "summed + y", unread=unread)
+    if own := on_rank(x, mlp, residual, rms.weight):
+        rms = Norm(own.norm_weight, rms.options)
+        return own.shards.joined(residual_mlp(own.x, own.residual, rms, own.mlp, unread=unread))
     normed, summed = _normed_and_summed(x, residual, rms)
     return summed + gated_mlp(normed, mlp)

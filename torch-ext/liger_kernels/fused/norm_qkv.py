@@ -11,7 +11,7 @@ from ..ops.norm.op import norm
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import Norm, NormOptions
 from .node import Node, as_rows, feeding_matmuls, gains_from_node
-from .projection import ParameterGrads, Prepared, Projection
+from .projection import Dense, ParameterGrads, Prepared, Projection
 
 
 class _Inputs(NamedTuple):
@@ -67,6 +67,10 @@ def norm_qkv(x: Tensor, rms: Norm, qkv: Projection, *, as_residual: bool = True)
     Without `as_residual`, the node expects no other gradient for x, and the first result is x itself.
     """
     if not gains_from_node(x, (rms.weight,), (qkv,)):
+        if isinstance(qkv, Dense) and (shards := rt.row_shards((x,), (rms.weight, *qkv.parameters()))):
+            rms = Norm(shards.replica(rms.weight), rms.options)
+            passed_on, *outputs = norm_qkv(shards.local(x), rms, qkv.replica(shards), as_residual=as_residual)
+            return shards.joined(passed_on) if as_residual else x, *map(shards.joined, outputs)
         return x, *qkv.forward(norm(x, rms.weight, rms.options))
     dtype = rt.autocast_dtype(x.device)
     node = NormQKV(feeding_matmuls(rms.options, dtype), as_residual)

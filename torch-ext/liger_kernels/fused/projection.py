@@ -86,6 +86,9 @@ class Dense(NamedTuple):
     def forward(self, x: Tensor) -> list[Tensor]:
         return [F.linear(x, weight, bias) for weight, bias in zip(self.weights, self.biases, strict=True)]
 
+    def replica(self, shards: rt.RowShards) -> "Dense":
+        return self.builder()(map(shards.replica, self.parameters()))
+
     def prepare(self, x: Tensor) -> "Dense":
         return self
 

@@ -14,6 +14,9 @@ from .gated_mlp import MLP, gated_mlp
 from .node import Node
 from .projection import Dense, ParameterGrads
 
+#: For a function that calls other ranks, which may have more or fewer tokens, and must make as many calls.
+SHARDS_ON_EVERY_RANK = 8
+
 
 def square_shards(x: Tensor) -> int:
     """The fewest shards of at most as many tokens as x is wide."""
@@ -28,7 +31,13 @@ def in_shards(function: Callable[[Tensor], Tensor], x: Tensor, shards: int) -> T
     """Keeps only x, which is (..., tokens, width). `function` runs `shards` times, however few the tokens."""
     if shards == 1:
         return checkpoint(function, x, use_reentrant=False)
-    return torch.cat([checkpoint(function, part, use_reentrant=False) for part in _split(x, shards)], -2)
+    y = torch.cat([checkpoint(function, part, use_reentrant=False) for part in _split(x, shards)], -2)
+    if y.shape[-2] != x.shape[-2]:  # each shard would be scattered by itself, and a rank get others' tokens
+        raise ValueError(
+            f"a tiled MLP must give a row for each of x's {x.shape[-2]} tokens, not {y.shape[-2]}: "
+            "gather and scatter the sequence both inside it, or both around it"
+        )
+    return y
 
 
 class _Inputs(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._runtime import why_reference
+from .._runtime import why_reference, why_reference_on_rows
 
 #: In a module's place: the one that last called `enter`.
 CALLER = None
@@ -94,6 +94,19 @@ def ran(module: nn.Module | None, kernel: str, first: Tensor, *others: Tensor | 
     """The module has given these tensors to that op, which launched its kernel unless they need the reference."""
     if step := open_step():
         step.note(module, kernel, why_reference(first, *others))
+
+
+def ran_on_rows(
+    module: nn.Module,
+    kernel: str,
+    rows: Sequence[Tensor | None],
+    parameters: Sequence[Tensor | None] = (),
+    *,
+    elementwise: bool = False,
+) -> None:
+    """The same for an op that also takes DTensors whose rows are sharded."""
+    if step := open_step():
+        step.note(module, kernel, why_reference_on_rows(rows, parameters, elementwise=elementwise))
 
 
 def ran_without_op(module: nn.Module, kernel: str) -> None:

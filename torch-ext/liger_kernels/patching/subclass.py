@@ -184,7 +184,7 @@ def facts_of(module: nn.Module, kind: type[Swap[Facts]]) -> Facts | None:
 
 
 @same_in_both_forwards
-def fusable_facts(module: nn.Module, kind: type[Swap[Facts]], *, harmless_hooks: str | None = None) -> Facts | str:
+def fusable_facts(module: nn.Module, kind: type[Swap[Facts]], *, harmless_hooks: tuple[str, ...] = ()) -> Facts | str:
     """What the module computes, if a call would run only the forward of that swap, so that a caller may fuse it.
 
     Otherwise the reason, worded to follow the module's name.

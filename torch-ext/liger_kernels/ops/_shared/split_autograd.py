@@ -12,6 +12,11 @@ from .split_rows import Grads, Parameters, Result, Wanted, wanted_of
 Options = TypeVar("Options")
 
 
+def _serve_every_row(parameters: Parameters) -> bool:
+    """A modulation with several rows has each for a run of x's, which a shard would count anew."""
+    return all(each is None or each.shape[:-1].numel() == 1 for each in parameters)
+
+
 def differentiable(
     reference: Callable[[Tensor, Parameters, Options], Tensor],
     forward: Callable[[Tensor, Parameters, Options], Result],
@@ -39,6 +44,8 @@ def differentiable(
 
     def op(x: Tensor, parameters: Parameters, options: Options) -> Tensor:
         route = rt.route(x, *parameters)
+        if route == rt.REFERENCE and (shards := rt.row_shards((x,), parameters)) and _serve_every_row(parameters):
+            return shards.joined(op(shards.local(x), Parameters(*map(shards.replica, parameters)), options))
         if route == rt.REFERENCE or x.numel() == 0:
             return reference(x, parameters, options)
         if route == rt.AUTOGRAD:

@@ -38,6 +38,8 @@ def _glu(gate: Tensor, up: Tensor | None, activation: str, *, packed: bool, limi
     route = rt.route(gate, up)
     if route == rt.REFERENCE:
         check(gate, up, activation, packed=packed, limit=limit)
+        if shards := rt.row_shards((gate, up), elementwise=not packed):
+            return shards.joined(_glu(shards.local(gate), shards.local(up), activation, packed=packed, limit=limit))
         return reference(gate, up, activation, packed=packed, limit=limit)
     if route == rt.AUTOGRAD:
         return rt.apply(_GLU, gate, up, activation, packed, limit)

@@ -97,6 +97,9 @@ def norm(
     if route == rt.REFERENCE or is_dynamo_compiling():
         check(x, weight, options, bias=bias, gate=gate)
     if route == rt.REFERENCE:
+        if shards := rt.row_shards((x, gate), (weight, bias)):
+            weight, bias = shards.replica(weight), shards.replica(bias)
+            return shards.joined(norm(shards.local(x), weight, options, bias=bias, gate=shards.local(gate)))
         return reference(x, weight, options, bias=bias, gate=gate)
     is_contiguous = x.is_contiguous()
     if not is_contiguous and gate is None and x.dim() > 2:
@@ -116,6 +119,9 @@ def norm_of_residual(
     has_node = options.out_dtype is not torch.float64 and rt.route(x, weight, bias) == rt.AUTOGRAD
     if has_node and x.requires_grad and x.is_contiguous() and not is_dynamo_compiling():
         return rt.apply(_NormOfResidual, x, weight, bias, options)
+    if shards := rt.row_shards((x,), (weight, bias)):
+        normed, residual = norm_of_residual(shards.local(x), shards.replica(weight), options, shards.replica(bias))
+        return shards.joined(normed), shards.joined(residual)
     return norm(x, weight, options, bias=bias), x
 
 
@@ -127,6 +133,10 @@ def add_norm(
     if route == rt.REFERENCE or is_dynamo_compiling():
         check(x, weight, options, bias=bias, residual=residual)
     if route == rt.REFERENCE:
+        if shards := rt.row_shards((x, residual), (weight, bias)):
+            weight, bias = shards.replica(weight), shards.replica(bias)
+            normed, summed = add_norm(shards.local(x), shards.local(residual), weight, options, bias)
+            return shards.joined(normed), shards.joined(summed)
         summed = x + residual
         return reference(summed, weight, options, bias=bias), summed
     if route == rt.AUTOGRAD:
@@ -145,6 +155,9 @@ def norm_add(
     if route == rt.REFERENCE or is_dynamo_compiling():
         check(x, weight, options, residual=residual, factor=factor)
     if route == rt.REFERENCE:
+        if shards := rt.row_shards((x, residual), (weight, factor)):
+            weight, factor = shards.replica(weight), shards.replica(factor)
+            return shards.joined(norm_add(shards.local(x), shards.local(residual), weight, options, factor))
         total = residual + reference(x, weight, options)
         return total if factor is None else (total * factor).to(total.dtype)
     if route == rt.AUTOGRAD:

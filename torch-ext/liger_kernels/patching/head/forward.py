@@ -13,6 +13,7 @@ from ..._recognize.hooks import is_watched
 from ..._recognize.loss_flow import LossFlow
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.scored_tokens import LOSS_KEYWORDS
+from ..._runtime import in_context_parallel
 from ..._runtime.private import has_hooks, submodules_of
 from ...losses.labels import EarlyLabels, early_causal_labels
 from ..record import skipped
@@ -27,6 +28,10 @@ from .lazy_logits import LazyLogits
 #: One of transformers' output classes, a tuple, or whatever else a forward returns.
 ModelOutput: TypeAlias = Any
 _WITH_METRICS: dict[type, type] = {}
+_NEEDS_SHIFT_LABELS = (
+    "under context parallelism a token's next label may be on another rank: "
+    "shift the labels before they are sharded, and pass them as shift_labels"
+)
 
 
 @torch.compiler.assume_constant_result
@@ -178,6 +183,8 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
                 raise ValueError(f"skip_logits is True, but {missing} given")
             skipped(self, kernel, "the call had no labels")
             return base.forward(self, *inputs, **named)
+        if flow.is_next_token and "shift_labels" not in keywords and in_context_parallel():
+            raise ValueError(_NEEDS_SHIFT_LABELS)
         # A compiler cannot make deferred logits, so there they are computed.
         defer = keep_logits and skip_logits is None and fuse and self.training and not torch.compiler.is_compiling()
         may_return_logits = not skip_logits

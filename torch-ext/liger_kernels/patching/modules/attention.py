@@ -16,7 +16,7 @@ from ..._recognize.adapters import is_linear
 from ..._recognize.attention_flow import AttentionFlow, Callees, attention_flow, is_editable
 from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
 from ..._recognize.exact_source import exact_tree
-from ..._recognize.hooks import RECORDER
+from ..._recognize.hooks import MASK_DROPPER, RECORDER
 from ..._recognize.latent_keys import makes_latent_keys
 from ..._recognize.linears import fusable_projection, has_bias
 from ..._recognize.probe import Function, ModuleClass
@@ -256,7 +256,7 @@ def _why_not_first(module: nn.Module, flow: InputFlow, names: Sequence[str], pro
 
 def fusable_qkv(module: nn.Module) -> FusableQKV | str:
     """The linear layers that a call would now apply to its input, or why it would not take a `Projected`."""
-    facts = fusable_facts(module, AttentionSwap, harmless_hooks=RECORDER)
+    facts = fusable_facts(module, AttentionSwap, harmless_hooks=(RECORDER, MASK_DROPPER))
     if isinstance(facts, str):
         return f"attention {facts}"
     if facts.convolution is not None and (obstacle := helper_with_layer(module)):

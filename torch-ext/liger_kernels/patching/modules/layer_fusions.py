@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +9,18 @@ from torch import Tensor, nn
 from ..._recognize import layer_flow as flow
 from ..._recognize.mlps import activation_in
 from ..._recognize.probe import Function
-from ..._runtime import why_reference
+from ..._runtime import is_dtensor, why_reference, why_reference_on_rows
 from ..._runtime.private import submodules_of
 from ...fused.gated_mlp import MLP, mlp_of_sum, norm_mlp, residual_mlp
 from ...fused.norm_qkv import norm_qkv
+from ...fused.projection import Dense, Projection
 from ...ops.glu.op import glu
 from ...ops.norm.op import add_norm, norm_add, norm_of_residual
-from ...ops.norm.reference import Norm, NormOptions
+from ...ops.norm.reference import Norm
 from ..record import Step, open_step
 from .attention import Projected, fusable_qkv
 from .mlps import as_fusable_mlp
-from .norms import fusable_norm, fusable_row_norm, switch_of
+from .norms import RowNorm, fusable_norm, fusable_row_norm, switch_of
 
 NORM_PROJECTIONS, NORM_MLP, NORM_OF_RESIDUAL = "norm + projections", "norm + MLP", "norm + residual's gradient"
 RESIDUAL_NORM, RESIDUAL_NORM_MLP = "residual + norm", "residual + norm + MLP"
@@ -41,12 +41,18 @@ def _note_in(step: Step, layer: nn.Module, name: str, why_not: str | None) -> No
         step.notes[key] = why_not
 
 
-def _note_with_norm(layer: nn.Module, name: str, norm: nn.Module, options: NormOptions, *tensors: Any) -> None:
+def _note_with_norm(layer: nn.Module, name: str, part: nn.Module, norm: Norm | RowNorm, *rows: Tensor) -> None:
     """Where a fusion runs, so does its part."""
     if step := open_step():
-        why_not = why_reference(*tensors)
+        why_not = why_reference_on_rows(rows, (norm.weight,))
         _note_in(step, layer, name, why_not)
-        step.note(norm, switch_of(options), why_not)
+        step.note(part, switch_of(norm.options), why_not)
+
+
+def _why_no_node(projection: Projection, x: Tensor) -> str | None:
+    if not is_dtensor(x):
+        return projection.why_reference()
+    return why_reference_on_rows((x,), projection.parameters()) if isinstance(projection, Dense) else why_reference(x)
 
 
 def _common_dtype(a: object, b: object) -> torch.dtype | None:
@@ -76,7 +82,7 @@ def _norm_of_residual(
     if isinstance(found, str):
         _note(layer, NORM_OF_RESIDUAL, f"{fusion.norm} {found}")
         return residual, part(x)
-    _note_with_norm(layer, NORM_OF_RESIDUAL, part, found.options, x, found.weight)
+    _note_with_norm(layer, NORM_OF_RESIDUAL, part, found, x)
     normed, residual = norm_of_residual(x, *found)
     return residual, normed
 
@@ -94,8 +100,8 @@ def _norm_projections(
         _note(layer, NORM_PROJECTIONS, rms)
         return residual, parts[fusion.norm](x)
     if step := open_step():
-        why_no_norm = why_reference(x, rms.weight)
-        _note_in(step, layer, NORM_PROJECTIONS, why_no_norm or qkv.projection.why_reference())
+        why_no_norm = why_reference_on_rows((x,), (rms.weight,))
+        _note_in(step, layer, NORM_PROJECTIONS, why_no_norm or _why_no_node(qkv.projection, x))
         step.note(parts[fusion.norm], switch_of(rms.options), why_no_norm)
     passed_on, *outputs = norm_qkv(x, rms, qkv.projection, as_residual=residual is x)
     return passed_on if residual is x else residual, Projected(x.shape, dict(zip(qkv.names, outputs, strict=True)))
@@ -110,7 +116,7 @@ def _sum_norm(
         _note(layer, RESIDUAL_NORM, found if dtype is None else f"{fusion.norm} {found}")
         summed = residual + x
         return summed, part(summed)
-    _note_with_norm(layer, RESIDUAL_NORM, part, found.options, x, residual, found.weight)
+    _note_with_norm(layer, RESIDUAL_NORM, part, found, x, residual)
     normed, summed = add_norm(x, residual, *found)
     return summed, normed
 
@@ -129,11 +135,11 @@ def _norm_and_mlp(
         _note(layer, name, mlp)
         return None
     if step := open_step():
-        why_no_norm = why_reference(x, residual, rms.weight)
-        why_not = why_no_norm or mlp.gate_up.why_reference() or mlp.down.why_reference()
+        why_no_norm = why_reference_on_rows((x, residual), (rms.weight,))
+        why_not = why_no_norm or _why_no_node(mlp.gate_up, x) or _why_no_node(mlp.down, x)
         _note_in(step, layer, name, why_not)
         step.note(parts[fusion.norm], switch_of(rms.options), why_no_norm)
-        step.note(parts[fusion.mlp], "glu", why_not and why_reference(x))
+        step.note(parts[fusion.mlp], "glu", why_not and why_reference_on_rows((x,)))
     return rms, mlp
 
 
@@ -178,12 +184,12 @@ def _norm_sum(fusion: flow.NormSum, layer: nn.Module, x: Tensor, residual: Tenso
         _note(layer, NORM_RESIDUAL_SCALE if fusion.factor else NORM_RESIDUAL, rms)
         total = residual + part(x)
     elif fusion.factor and _is_kernels_factor(factor := getattr(layer, fusion.factor), x):
-        _note_with_norm(layer, NORM_RESIDUAL_SCALE, part, rms.options, x, residual, rms.weight)
+        _note_with_norm(layer, NORM_RESIDUAL_SCALE, part, rms, x, residual)
         return norm_add(x, residual, *rms, factor)
     else:
         if fusion.factor:
             _note(layer, NORM_RESIDUAL_SCALE, f"{fusion.factor} is not one frozen number on the layer's device")
-        _note_with_norm(layer, NORM_RESIDUAL, part, rms.options, x, residual, rms.weight)
+        _note_with_norm(layer, NORM_RESIDUAL, part, rms, x, residual)
         total = norm_add(x, residual, *rms)
     if fusion.factor:
         total *= getattr(layer, fusion.factor)
@@ -209,9 +215,10 @@ def _gated_product(fusion: flow.GatedProduct, layer: nn.Module, gate: Tensor, up
         _note(layer, ACTIVATION_PRODUCT, _UNALIKE if activation else f"{fusion.activation} has a hook or no kernel")
         return submodules_of(layer)[fusion.activation](gate) * up
     if step := open_step():
-        _note_in(step, layer, ACTIVATION_PRODUCT, why_reference(gate, up))
+        why_not = why_reference_on_rows((gate, up), elementwise=True)
+        _note_in(step, layer, ACTIVATION_PRODUCT, why_not)
         if activation == "relu2":  # the only one that the report lists by itself
-            step.note(submodules_of(layer)[fusion.activation], "relu_squared", why_reference(gate, up))
+            step.note(submodules_of(layer)[fusion.activation], "relu_squared", why_not)
     return glu(gate, up, activation=activation)
 
 

@@ -14,7 +14,7 @@ from ..._recognize.probe import Function, ModuleClass
 from ..._runtime.private import parameters_of, submodules_of
 from ...fused.gated_mlp import MLP, gated_mlp
 from ...ops.glu.op import activated, glu
-from ..record import LORA, ran, skipped
+from ..record import LORA, ran_on_rows, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
 from .experts import find_experts
 
@@ -68,13 +68,13 @@ class MlpSwap(Swap[MlpFormula]):
             if fuse:
                 mlp = _for_node(self, formula, activation)
                 if not isinstance(mlp, str):
-                    ran(self, "glu", x)
+                    ran_on_rows(self, "glu", (x,))
                     return gated_mlp(x, mlp)
                 if any(part is not None and is_adapted(part) for part in parts.values()):
                     skipped(self, LORA, mlp)
             first, down = formula.linears
             gate, up = parts[first[0]](x), None if formula.packed else parts[first[1]](x)
-            ran(self, "glu", gate, up)
+            ran_on_rows(self, "glu", (gate, up), elementwise=not formula.packed)
             return parts[down](glu(gate, up, activation=activation, limit=_limit_of(self, formula)))
 
         return {"forward": forward}
@@ -94,7 +94,7 @@ class ReluSquaredSwap(Swap[None]):
             if base.forward is not plain or not input.dim():
                 skipped(self, "relu_squared", OTHER_CALL)
                 return base.forward(self, input)
-            ran(self, "relu_squared", input)
+            ran_on_rows(self, "relu_squared", (input,), elementwise=True)
             return activated(input, "relu2")
 
         return {"forward": forward}

@@ -16,7 +16,7 @@ from ..._runtime import autocast_dtype
 from ..._runtime.private import submodules_of
 from ...ops.norm.op import norm
 from ...ops.norm.reference import Norm, NormOptions
-from ..record import ran, skipped
+from ..record import ran_on_rows, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
 
 
@@ -63,7 +63,7 @@ class RmsNormSwap(Swap[NormFormula]):
             x, gate = inputs if formula.gated else (inputs[0], None)
             weight, options = formula.of(self, x.dtype, activation)
             try:
-                ran(self, kernel, x, gate, weight)
+                ran_on_rows(self, kernel, (x, gate), (weight,))
                 return norm(x, weight, options, gate=gate)
             except ValueError:
                 skipped(self, kernel, "only PyTorch broadcasts its shapes")
@@ -93,7 +93,7 @@ class LayerNormSwap(Swap[None]):
             if base.forward is not plain or input.shape[-1:] != self.normalized_shape:
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
-            ran(self, "layer_norm", input, self.weight)
+            ran_on_rows(self, "layer_norm", (input,), (self.weight,))
             return norm(input, self.weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
 
         return {"forward": forward}

@@ -25,6 +25,15 @@ def _has_its_own_helpers(function: Function) -> bool:
     return all(module_of_code(helper).startswith("transformers.") for helper in helpers)
 
 
+def _is_torchs_attention() -> bool:
+    return rt.private.is_builtin_attention(F.scaled_dot_product_attention) and rt.why_intercepted() is None
+
+
+def may_span_ranks() -> bool:
+    """As under context parallelism. Other ranks then see this one's padding, and no mask here tells what is hidden."""
+    return rt.has_other_ranks() and not _is_torchs_attention()
+
+
 def kind_of(implementation: str) -> Kind | None:
     """None for a function of somebody's own."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -32,8 +41,7 @@ def kind_of(implementation: str) -> Kind | None:
     function: Any = ALL_ATTENTION_FUNCTIONS.get(implementation)
     match module_of_code(function):
         case "transformers.integrations.sdpa_attention":
-            is_torchs = rt.private.is_builtin_attention(F.scaled_dot_product_attention)
-            return "sdpa" if is_torchs and rt.why_intercepted() is None else "masked"
+            return "sdpa" if _is_torchs_attention() else "masked"
         case "transformers.integrations.flash_attention":
             return "flash" if _has_its_own_helpers(function) else None
         case "transformers.integrations.flex_attention":

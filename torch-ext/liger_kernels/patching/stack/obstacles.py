@@ -14,7 +14,7 @@ from ..._runtime.private import submodules_of
 from ..head.weight import head_owner
 from ..subclass import plain_class
 from ..switches import Switches
-from .attention import Kind, kind_of
+from .attention import Kind, kind_of, may_span_ranks
 from .calls import LayerCall, masks_in
 from .masks import MASK_TYPES, PendingMask, ReadyMask, ReadyMasks
 from .replay import replayer_of, why_not_replayed
@@ -102,6 +102,8 @@ class Obstacles:
         return self.kind == "eager" or any(is_added)
 
     def why_as_usual(self) -> str | None:
+        if may_span_ranks():
+            return "torch's attention has been replaced, and may exchange tokens between ranks"
         given = {type(call.named.get(MASK)) for call in self.calls}.difference((*MASK_TYPES, type(None)))
         if given or not self.masks or not all(mask.is_known() for mask in self.masks):
             return "a layer's mask is not transformers' causal one, made from attention_mask"

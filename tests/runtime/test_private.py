@@ -9,7 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -181,6 +184,48 @@ def test_versions_and_views():
     before = private.version_of(x)
     assert private.version_of(x.add_(1)) > before
     assert private.is_view(x[1:]) and not private.is_view(x)
+
+
+def test_tensors_that_are_not_plain_memory():
+    x, seen = torch.ones(2, requires_grad=True), []
+    assert private.async_tensor_type() is AsyncCollectiveTensor
+    assert private.has_memory(x) and not private.has_memory(x.to_sparse())
+    assert not private.has_memory(*torch.autograd.grad(x.sgn(), x, x))
+    x.register_hook(lambda grad: seen.append(private.is_batched(grad)))
+    for is_batched in False, True:
+        torch.autograd.grad(x.sum(), x, torch.ones([3] * is_batched), is_grads_batched=is_batched)
+    assert seen == [False, True]
+
+
+def test_what_is_to_be_saved():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(len(private.to_be_saved(ctx)))
+            ctx.save_for_backward(x, None)
+            seen.append(len(private.to_be_saved(ctx)))
+            return -x
+
+    Saving.apply(x)
+    assert seen == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_tracers():
+    seen, x = [], torch.ones(2)
+
+    def noted(x):
+        seen.append(private.active_tracer())
+        return x.sum()
+
+    make_fx(noted)(x), make_fx(noted, pre_dispatch=True)(x), torch.jit.trace(noted, x, check_trace=False)
+    torch.func.grad(noted)(x)
+    for mode in FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False), torch.device("cpu"):
+        with mode:
+            noted(x)
+    assert seen == ["make_fx", "make_fx", "torch.jit.trace", "a transform of torch.func", "FakeTensorMode", None, None]
 
 
 def test_an_assertion():

@@ -31,21 +31,20 @@ from .device import (
 from .dispatch import (
     AUTOGRAD,
     DIRECT,
-    PLAIN_TENSORS,
     REFERENCE,
     Route,
-    apply,
-    first_order_only,
     route,
     wants_grad,
     why_intercepted,
     why_reference,
 )
+from .functions import apply, first_order_only
 from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product, row_alignment, wide_sum
+from .memory import PLAIN_TENSORS, is_readable, plain, waited, why_unreadable
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
@@ -85,11 +84,13 @@ __all__ = [
     "first_order_only",
     "from_random_state",
     "has_varlen_attention",
+    "is_readable",
     "jit",
     "layout",
     "leaves_checks_to_host",
     "may_wait",
     "op_pass",
+    "plain",
     "plan_tiles",
     "planned",
     "positions",
@@ -105,9 +106,11 @@ __all__ = [
     "tl",
     "uneven_rows",
     "varlen_attention",
+    "waited",
     "wants_grad",
     "why_intercepted",
     "why_reference",
+    "why_unreadable",
     "wide_sum",
     "widest_itemsize",
     "with_copies",

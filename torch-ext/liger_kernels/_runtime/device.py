@@ -10,6 +10,7 @@ import torch
 
 from .language import INTERPRETED, triton
 from .layout import forget_plans, planned
+from .private import active_tracer
 
 KIB = 1024
 
@@ -112,7 +113,7 @@ def device_guard(device: torch.device) -> contextlib.AbstractContextManager[obje
 
 def may_wait(device: torch.device) -> bool:
     """Whether the host may read a value from `device` now: not while a graph is being traced or captured."""
-    if torch.compiler.is_compiling() or device.type == "meta":
+    if torch.compiler.is_compiling() or device.type == "meta" or active_tracer():
         return False
     capturing = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
     return not (capturing and capturing())

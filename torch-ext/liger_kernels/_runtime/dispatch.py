@@ -1,44 +1,55 @@
 """Which way a call goes: to the PyTorch reference, straight to the kernel, or through autograd."""
 
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .device import KERNEL_DEVICES
-from .private import apply_directly, in_forward_mode, torch_function_modes
+from .memory import PLAIN_TENSORS, is_pending, why_unreadable
+from .private import active_tracer, in_forward_mode, torch_function_modes
 
 Route = Literal["reference", "direct", "autograd"]
 REFERENCE: Final = "reference"
 DIRECT: Final = "direct"
 AUTOGRAD: Final = "autograd"
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 
 
 def route(first: Tensor, *others: Tensor | None) -> Route:
-    """Kernels take plain tensors of three dtypes. The reference takes the rest, such as fp64, and names what is bad."""
-    if type(first) not in PLAIN_TENSORS or first.dtype not in _KERNEL_DTYPES:
+    """Kernels take plain memory of three dtypes. The reference takes the rest, such as fp64, and names what is bad.
+
+    A pending tensor goes through autograd even if it wants no gradient, since `apply` is what waits for it.
+    """
+    is_eager = not is_dynamo_compiling()
+    if (is_eager and active_tracer()) or in_forward_mode():
         return REFERENCE
-    if not (first.is_cuda or first.device.type in KERNEL_DEVICES) or in_forward_mode():
-        return REFERENCE
-    differentiable = first.requires_grad
-    for tensor in others:
-        if tensor is not None:
-            if type(tensor) not in PLAIN_TENSORS or tensor.dtype not in _KERNEL_DTYPES:
+    differentiable = pending = False
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TENSORS:
+            if not (is_eager and is_pending(tensor)):
                 return REFERENCE
-            differentiable = differentiable or tensor.requires_grad
-    return AUTOGRAD if differentiable and torch.is_grad_enabled() else DIRECT
+            pending = True
+        if tensor.dtype not in _KERNEL_DTYPES or (is_eager and tensor.is_neg()):
+            return REFERENCE
+        differentiable = differentiable or tensor.requires_grad
+    if first is None or first.is_nested or not (first.is_cuda or first.device.type in KERNEL_DEVICES):
+        return REFERENCE
+    return AUTOGRAD if pending or (differentiable and torch.is_grad_enabled()) else DIRECT
 
 
 def why_reference(first: Tensor, *others: Tensor | None) -> str | None:
     """Why `route` gives these tensors to the reference, or None if it does not."""
     if route(first, *others) != REFERENCE:
         return None
+    if tracer := not is_dynamo_compiling() and active_tracer():
+        return f"{tracer} takes PyTorch's formula"
     for tensor in (first, *others):
-        if tensor is not None and type(tensor) not in PLAIN_TENSORS:
-            return f"a {type(tensor).__name__} takes PyTorch's formula"
+        if tensor is not None and (kind := why_unreadable(tensor)):
+            return f"{kind} takes PyTorch's formula"
         if tensor is not None and tensor.dtype not in _KERNEL_DTYPES:
             return f"{tensor.dtype} takes PyTorch's formula"
     if first.device.type not in KERNEL_DEVICES:
@@ -56,22 +67,3 @@ def why_intercepted() -> str | None:
 
 def wants_grad(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad
-
-
-def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    """`function.apply`. torch.compile refuses a tensor that is passed twice, so there a repeat becomes a view."""
-    if not is_dynamo_compiling():
-        return apply_directly(function, arguments)
-    distinct: list[object] = []
-    for value in arguments:
-        for earlier in distinct:
-            if isinstance(value, Tensor) and isinstance(earlier, Tensor) and value is earlier:
-                value = value.view_as(value)
-        distinct.append(value)
-    return function.apply(*distinct)
-
-
-def first_order_only(name: str) -> None:
-    """For a backward: under create_graph=True its result would pass for a constant, and give a wrong derivative."""
-    if not is_dynamo_compiling() and torch.is_grad_enabled():
-        raise RuntimeError(f"{name} has no second derivative: create_graph=True is not supported")

@@ -4,6 +4,7 @@ tests/runtime/test_private.py tests each, and fails if another file uses one. Ho
 too, though its names are not: short_cut.py and ascend_short_cut.py have that for each release.
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -33,6 +34,11 @@ def apply_directly(function: Any, arguments: Sequence[object]) -> Any:
     if torch._C._are_functorch_transforms_active():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)
+
+
+def to_be_saved(ctx: Any) -> Sequence[Tensor | None]:
+    """In a Function's forward: what it gave `save_for_backward`."""
+    return ctx.to_save or ()
 
 
 def in_backward() -> bool:
@@ -91,6 +97,28 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+# Tracers
+
+# Bound once, since every call of an op asks.
+_n_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_has_transforms = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+def active_tracer() -> str | None:
+    """The name of one that would not see a kernel, or that holds no memory for it. torch.compile is not among them."""
+    if _n_dispatch_modes() or _has_function_modes():
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._get_dispatch_mode(keys.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY):
+            return "make_fx"
+        if torch._C._get_dispatch_mode(keys.FAKE):
+            return "FakeTensorMode"
+    if _has_transforms():
+        return "a transform of torch.func"
+    return "torch.jit.trace" if _is_jit_tracing() else None
+
+
 # Tensors
 
 #: What `Tensor.to` and `reshape` and `F.rms_norm` become for a dispatch mode.
@@ -104,6 +132,21 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 def tensor_without_data(cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a subclass that claims a device, and holds no memory there."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def async_tensor_type() -> type | None:
+    """`AsyncCollectiveTensor`, or None while nobody has imported it, which takes long and fails in some builds."""
+    return getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Not if it is sparse or batched, or the zeros that autograd gives as the gradient of `sgn`."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As the gradients are under `is_grads_batched=True`, which is no transform of torch.func."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def version_of(tensor: Tensor) -> int:

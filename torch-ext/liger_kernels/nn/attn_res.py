@@ -24,7 +24,7 @@ def attn_res_forward(
     blocks: Tensor | Sequence[Tensor], w_query: Tensor, w_norm: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The result, then what `attn_res_backward` takes: the blocks as (blocks, tokens, width), `Alpha` and `RSTD`."""
-    V = stacked(blocks)
+    V, w_query, w_norm = rt.waited((stacked(blocks), w_query, w_norm))
     check(V, w_query, w_norm, eps)
     V_3d = V.reshape(len(V), V.shape[1:-1].numel(), V.shape[-1])
     forward = reference if rt.route(V, w_query, w_norm) == rt.REFERENCE else passes.forward
@@ -40,10 +40,11 @@ def attn_res_backward(
     check(V_3d, w_query, w_norm, eps)
     rt.require(dh=dh, Alpha=Alpha, RSTD=RSTD)
     rt.check_floats(V_3d=V_3d, dh=dh, Alpha=Alpha, RSTD=RSTD)
+    dh, V_3d, w_query, w_norm, Alpha, RSTD = rt.waited((dh, V_3d, w_query, w_norm, Alpha, RSTD))
     dy = dh.reshape(dh.shape[:-1].numel(), dh.shape[-1])
     rt.check_shape(V_3d.shape[1:], dh=dy)
     rt.check_shape((len(dy), len(V_3d)), Alpha=Alpha, RSTD=RSTD)
-    if rt.route(V_3d, w_query, w_norm, dy) != rt.REFERENCE:
+    if rt.route(V_3d, w_query, w_norm, dy, Alpha, RSTD) != rt.REFERENCE:
         return passes.backward(V_3d, w_query, w_norm, dy, Alpha.float().contiguous(), RSTD.float().contiguous())
     with torch.enable_grad():
         V, query, norm = (tensor.detach().requires_grad_() for tensor in (V_3d, w_query, w_norm))

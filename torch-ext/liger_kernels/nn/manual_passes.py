@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._runtime import REFERENCE, check_floats, route
+from .._runtime import REFERENCE, check_floats, route, waited
 from ..ops.norm import passes
 from ..ops.norm.passes import NormSaved, NormWanted
 from ..ops.norm.reference import NormOptions
@@ -25,6 +25,7 @@ def rms_norm_forward(
 
     The planner chooses the tiles, so BLOCK_SIZE and num_warps are 0, and neither they nor `row_mode` are read.
     """
+    X, W = waited((X, W))
     if route(X, W) == REFERENCE:
         y = liger_rms_norm(X, W, eps, offset, casting_mode)
         rstd = (X.to(torch.promote_types(X.dtype, torch.float32)).square().mean(-1) + eps).rsqrt()
@@ -51,6 +52,7 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of X, in dY's shape, and of W."""
     check_floats(X=X, dY=dY, W=W, RSTD=RSTD)
+    dY, X, W, RSTD = waited((dY, X, W, RSTD))
     width = X.shape[-1]
     if dY.numel() != X.numel() or dY.shape[-1] != width:
         raise ValueError(f"dY must have the rows of X, {tuple(X.shape)}, not shape {tuple(dY.shape)}")

@@ -66,7 +66,7 @@ def causal_conv1d(
     route = rt.route(x, weight, bias)
     if route == rt.REFERENCE or x.numel() == 0:
         return reference(x, weight, bias, seq_idx, options)
-    seq_idx = None if seq_idx is None else seq_idx.int().contiguous()
+    seq_idx = None if seq_idx is None else rt.plain(seq_idx.int().contiguous())
     if route == rt.DIRECT:
         return forward(ConvInputs(x, weight, bias, seq_idx), options)
     state = _State(options, weight_grad=weight.requires_grad, bias_grad=rt.wants_grad(bias))

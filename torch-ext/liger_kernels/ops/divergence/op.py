@@ -47,6 +47,7 @@ def divergence_terms(x: Tensor, y: Tensor, labels: Tensor, options: DivergenceOp
 
 def divergence_sum(x: Tensor, y: Tensor, labels: Tensor, factor: Tensor, options: DivergenceOptions) -> Tensor:
     """The terms' sum times `factor`, which has shape (1,)."""
+    x, y = rt.waited((x, y))
     route = route_with_fixed_teacher(y, x)
     if route == rt.REFERENCE:
         total = reference(x, y, labels, options).sum()

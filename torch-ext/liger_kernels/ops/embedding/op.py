@@ -24,6 +24,6 @@ class _Embedding(torch.autograd.Function):
 
 def embed(weight: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:
     """`F.embedding` of arguments that the caller has checked."""
-    if rt.route(weight) != rt.AUTOGRAD or type(indices) is not Tensor or not weight.numel() * indices.numel():
+    if rt.route(weight) != rt.AUTOGRAD or rt.why_unreadable(indices) or not weight.numel() * indices.numel():
         return reference(weight, indices, padding_idx)
     return rt.apply(_Embedding, weight, indices, -1 if padding_idx is None else padding_idx % weight.shape[0])

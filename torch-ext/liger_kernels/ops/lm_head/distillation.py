@@ -167,6 +167,7 @@ def linear_divergence(
     head: Head, teacher: Teacher, factors: Tensor, options: DivergenceOptions, memory: Memory
 ) -> LossAndSums:
     """The sum of each loss over the tokens times its factor, added up."""
+    head, teacher = rt.waited((head, teacher))
     student, wanted = head.linear, wanted_of(head.linear)
     route = route_with_fixed_teacher(*teacher, *student)
     if may_precompute_grads(student, route):

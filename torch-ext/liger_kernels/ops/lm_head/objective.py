@@ -122,6 +122,7 @@ def linear_objective(
 
     Without `groups`, the loss is a sum of one term for each token.
     """
+    head = rt.waited(head)
     linear = head.linear
     if may_precompute_grads(linear, rt.route(*linear)):
         with torch.no_grad():

@@ -77,6 +77,7 @@ def linear_total(
     head: Head, coefficients: Tensor, options: StatsOptions, memory: Memory, *, by_prob: bool
 ) -> TotalAndStats:
     """The sum of the `weighted` statistics. The coefficients are their gradient, so this takes only three matmuls."""
+    head = rt.waited(head)
     if not may_precompute_grads(head.linear, rt.route(*head.linear, head.class_weight)):
         stats = linear_stats(head, options, memory)
         return TotalAndStats(weighted(stats, coefficients, by_prob=by_prob).sum(), stats.detach())

@@ -40,7 +40,7 @@ def sort(choices: Tensor, n_experts: int, *, like: Tensor) -> Placement:
     """It takes the route of the tokens that it is `like`. Neither route waits for the device."""
     if rt.route(like) == rt.REFERENCE or n_experts > passes.MOST_EXPERTS:
         return reference.sort(choices, n_experts)
-    return passes.sort(choices if choices.dtype == torch.int32 else choices.long(), n_experts)
+    return passes.sort(rt.plain(choices if choices.dtype == torch.int32 else choices.long()), n_experts)
 
 
 def by_row(values: Tensor, places: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._recognize.scored_tokens import LOSS_KEYWORDS
-from ..._runtime import PLAIN_TENSORS, autocast_dtype, leaves_checks_to_host
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, is_readable, leaves_checks_to_host
 from ..._runtime.private import parameters_of
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
@@ -153,7 +153,7 @@ class Call:
         """
 
         def compute(hidden: Tensor) -> Any:
-            if type(hidden) not in PLAIN_TENSORS or type(linear.weight) not in PLAIN_TENSORS:
+            if not is_readable(hidden) or type(linear.weight) not in PLAIN_TENSORS:
                 return nn.Linear.forward(linear, hidden)
             weight, bias = linear.weight, linear.bias
             if classes is not None:

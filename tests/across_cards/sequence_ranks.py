@@ -109,7 +109,7 @@ OPS = {
     "gated_rms_norm": Op(liger_kernels.gated_rms_norm, lambda x, g, w: rms(x, w) * F.silu(g), 2, WEIGHT),
     "norm_add": Op(lambda x, r, w: norm_add(x, r, w, OPTIONS), lambda x, r, w: r + rms(x, w), 2, WEIGHT),
     "norm_of_residual": Op(lambda x, w: norm_of_residual(x, w, OPTIONS), lambda x, w: (rms(x, w), x), 1, WEIGHT),
-    "modulated_rms_norm": Op(liger_kernels.modulated_rms_norm, lambda x, w, s: rms(x, w) * (1 + s), 1, 2 * WEIGHT),
+    "modulated_rms_norm": Op(nn.liger_modulated_rms_norm, lambda x, w, s: rms(x, w) * (1 + s), 1, 2 * WEIGHT),
     "dyt": Op(nn.liger_dyt, lambda x, a, w, b: torch.tanh(a * x) * w + b, 1, [(1,), (8,), (8,)]),
     "poly_norm": Op(
         nn.liger_poly_norm, lambda x, w, b: sum(w[i] * rms(x ** (3 - i), None) for i in range(3)) + b, 1, [(3,), (1,)]
@@ -196,7 +196,7 @@ def rows_that_no_rank_has(device):
     assert_close(liger_kernels.rms_norm(partial).full_tensor(), rms(terms.double().sum(0), None))
     x, scale = terms[0], torch.randn(2, 1, 8, device=device)
     sharded, replicated = distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(scale, mesh, [Replicate()])
-    got = liger_kernels.modulated_rms_norm(sharded, None, replicated)
+    got = nn.liger_modulated_rms_norm(sharded, None, replicated)
     assert_close(got.full_tensor(), rms(x.double(), None) * (1 + scale))
 
 

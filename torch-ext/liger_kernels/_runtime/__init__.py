@@ -31,22 +31,21 @@ from .device import (
 from .dispatch import (
     AUTOGRAD,
     DIRECT,
-    PLAIN_TENSORS,
     REFERENCE,
     Route,
-    apply,
-    first_order_only,
     route,
     wants_grad,
     why_intercepted,
     why_reference,
 )
 from .dtensors import RowShards, is_dtensor, row_shards, why_reference_on_rows
+from .functions import apply, first_order_only
 from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product, row_alignment, wide_sum
+from .memory import PLAIN_TENSORS, is_readable, plain, waited, why_unreadable
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .ranks import has_other_ranks, in_context_parallel
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
@@ -91,11 +90,13 @@ __all__ = [
     "has_varlen_attention",
     "in_context_parallel",
     "is_dtensor",
+    "is_readable",
     "jit",
     "layout",
     "leaves_checks_to_host",
     "may_wait",
     "op_pass",
+    "plain",
     "plan_tiles",
     "planned",
     "positions",
@@ -112,10 +113,12 @@ __all__ = [
     "tl",
     "uneven_rows",
     "varlen_attention",
+    "waited",
     "wants_grad",
     "why_intercepted",
     "why_reference",
     "why_reference_on_rows",
+    "why_unreadable",
     "wide_sum",
     "widest_itemsize",
     "with_copies",

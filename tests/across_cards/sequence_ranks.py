@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import functools
+import os
 import tempfile
 import warnings
 from unittest import mock
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -35,13 +37,16 @@ from . import ring_on_cpu
 
 EPS = 1e-6
 OPTIONS = NormOptions(EPS)
+MESHES = {}
 
 
-@functools.cache
 def mesh_of(device, **sizes):
     """One size may be -1, for the ranks that are left."""
     shape = torch.empty(dist.get_world_size()).view(*sizes.values()).shape
-    return init_device_mesh(device, tuple(shape), mesh_dim_names=tuple(sizes))
+    key = tuple(zip(sizes, shape, strict=True))
+    if key not in MESHES:
+        MESHES[key] = init_device_mesh(device, tuple(shape), mesh_dim_names=tuple(sizes))
+    return MESHES[key]
 
 
 def whole(tensor):
@@ -62,17 +67,18 @@ def assert_close(got, exact):
     torch.testing.assert_close(got.detach().double(), exact.detach().double(), rtol=1e-4, atol=2e-5)
 
 
-def n_collectives(group=None):
-    return (group or dist.group.WORLD)._get_sequence_number_for_group()
+def n_collectives(group):
+    return group._get_sequence_number_for_group()
 
 
 @contextlib.contextmanager
 def in_step():
     """Every rank makes as many collective calls in here. A rank that waits for one more fails at its timeout."""
-    before = n_collectives()
+    groups = {group for mesh in MESHES.values() for group in mesh.get_all_groups()}
+    before = sum(map(n_collectives, groups))
     yield
     counts = [None] * dist.get_world_size()
-    dist.all_gather_object(counts, n_collectives() - before)
+    dist.all_gather_object(counts, sum(map(n_collectives, groups)) - before)
     assert len(set(counts)) == 1, counts
 
 
@@ -200,6 +206,29 @@ def rows_that_no_rank_has(device):
     assert_close(got.full_tensor(), rms(x.double(), None) * (1 + scale))
 
 
+def results_of_collectives(device):
+    """Each op takes them as its inputs, and as its gradients, before they have arrived."""
+
+    def pending(tensor):
+        total = collectives.all_reduce(tensor / dist.get_world_size(), "sum", dist.group.WORLD)
+        assert isinstance(total, collectives.AsyncCollectiveTensor)
+        return total
+
+    for name, op in OPS.items():
+        rows = [torch.randn(2, 3, 8, device=device) for _ in range(op.n_rows)]
+        parameters = [(torch.randn(size, device=device) / 2).requires_grad_() for size in op.parameters]
+        exact = [tensor.detach().double().requires_grad_() for tensor in rows + parameters]
+        inputs = [pending(tensor).requires_grad_() for tensor in rows] + parameters
+        with recording() as forward:
+            got, want = as_tuple(op.ours(*inputs)), as_tuple(op.exact(*exact))
+        upstream = [torch.randn(y.shape, device=device) for y in want]
+        with recording() as backward:
+            grads = torch.autograd.grad(got, inputs, list(map(pending, upstream)))
+        assert forward and backward, name
+        for ours, theirs in zip(got + grads, want + torch.autograd.grad(want, exact, upstream), strict=True):
+            assert_close(ours, theirs)
+
+
 def compiled_norm(device):
     compiled = torch.compile(liger_kernels.add_rms_norm, backend="aot_eager", fullgraph=True)
     check_op("compiled", mesh_of(device, tp=-1), [Shard(1)], 4, op=OPS["add_rms_norm"]._replace(ours=compiled))
@@ -208,6 +237,7 @@ def compiled_norm(device):
 # Whole models
 
 ROWS = ("xxxxxXXXXXXXXXXX", "xxxXXXX.........")
+ROUTED = {"experts": "grouped_mm", "output_router_logits": False}
 
 
 class Case:
@@ -363,7 +393,7 @@ def context_parallel_with_fsdp2(device):
 
 def context_and_data_parallel_experts(device):
     mesh = mesh_of(device, dp=2, cp=-1)
-    case = _context_parallel(device, mesh, ROWS, fsdp2=True, name="qwen3_moe", experts="grouped_mm")
+    case = _context_parallel(device, mesh, ROWS, fsdp2=True, name="qwen3_moe", **ROUTED)
     assert outcome(case.model, "routing") == "ran"
 
 
@@ -394,26 +424,29 @@ def trainer_with_context_parallelism(device):
     from transformers import Trainer, TrainingArguments
 
     ring_on_cpu.install()
+    os.environ.update(LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], OMP_NUM_THREADS="1")
     inputs = batch_of(*NO_LABELS)
     case = Case(device, inputs)
     liger_kernels.unpatch(case.model)
     before = {name: parameter.detach().clone() for name, parameter in case.model.named_parameters()}
     rows = [{name: value[row] for name, value in inputs.items()} for row in range(2)]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(accelerate.Accelerator, "multi_device", True):
+    with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
             use_liger_kernel=True,
             parallelism_config=accelerate.ParallelismConfig(cp_size=dist.get_world_size()),
             use_cpu=True,
+            fsdp=True,
             **{"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "save_strategy": "no"},
             per_device_train_batch_size=2,
         )
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
         with recording() as launches:
             result = Trainer(case.model, arguments, train_dataset=rows).train()
-    assert {"norm_rope_kernel", "glu_kernel"} <= set(launches)
+    assert {"norm_rope_kernel", "glu_kernel"} <= set(launches) and isinstance(case.model.lm_head.weight, DTensor)
     assert outcome(case.model, "fused_linear_cross_entropy") == "ran"
     assert "between ranks" in outcome(case.model, "skip_padding")
-    assert_close(torch.tensor(result.training_loss), case.loss)
+    assert_close(mean_over_ranks(torch.tensor(result.training_loss)), case.loss)
     steps = {name: before[name] - whole(parameter.detach()) for name, parameter in case.model.named_parameters()}
     assert_same_gradients(steps, gradients_of(case.exact))
 
@@ -439,10 +472,24 @@ def unlike_ranks(device):
     """Beside a rank that skips its padding: one with only padding, one without labels, one without padding."""
     skips, padding, unlabelled, full = "xXX.....", "........", "xxxxx...", "xXXXXXXX"
     _unlike_ranks(device, (skips, padding, unlabelled, full), inner=("self_attn", "mlp.up_proj"))
-    case = _unlike_ranks(
-        device, (skips, unlabelled, full, padding), "qwen3_moe", ("mlp.experts",), experts="grouped_mm"
-    )
+    case = _unlike_ranks(device, (skips, unlabelled, full, padding), "qwen3_moe", ("mlp.experts",), **ROUTED)
     assert outcome(case.model, "routing") == "ran"
+
+
+def packed_rows_on_one_rank(device):
+    """Only that rank tries out the layers' code, and takes the variable-length kernel."""
+    mesh = mesh_of(device, shard=-1)
+    inputs = batch_of(*["xXXXxXXX"] * mesh.size(), device=device)
+    del inputs["attention_mask"]
+    inputs["position_ids"] = torch.arange(8, device=device).repeat(mesh.size(), 1)
+    inputs["position_ids"][0] %= 4
+    case = Case(device, inputs)
+    with_fsdp2(case.model, mesh, inner=("self_attn", "mlp.up_proj"))
+    with pytest.MonkeyPatch.context() as patches:
+        varlen_calls = stand_ins.for_varlen_attention(patches)
+        case.step(rows_of(case.inputs, mesh), mesh.size())
+    assert bool(varlen_calls) == (mesh.get_local_rank() == 0)
+    case.check()
 
 
 CONFIG = LlamaConfig(hidden_size=8, intermediate_size=24, num_attention_heads=2)

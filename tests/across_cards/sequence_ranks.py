@@ -273,7 +273,7 @@ def rows_of(inputs, mesh):
 
 
 def sequence_plan(*, local_middle):
-    """torch's usual plan, in which the residual stream is a DTensor that is sharded by tokens."""
+    """torch's usual plan, in which the residual stream is sharded by tokens."""
     gathered = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
     layer = {
         "input_layernorm": tp.SequenceParallel(),
@@ -315,7 +315,7 @@ def _sequence_parallel(device, mesh, *, local_middle, checkpoints=False):
 
 
 def sequence_parallel(device):
-    """Collectives hand their results on before they have arrived: to the norms, and as gradients to RoPE and the MLP."""
+    """With the residual stream and the MLP's middle as plain tensors, and then as DTensors."""
     _sequence_parallel(device, mesh_of(device, dp=1, tp=-1), local_middle=True)
     _sequence_parallel(device, mesh_of(device, dp=1, tp=-1), local_middle=False, checkpoints=True)
 
@@ -437,7 +437,11 @@ def trainer_with_context_parallelism(device):
             parallelism_config=accelerate.ParallelismConfig(cp_size=dist.get_world_size()),
             use_cpu=True,
             fsdp=True,
-            **{"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "save_strategy": "no"},
+            max_steps=1,
+            optim="sgd",
+            learning_rate=1.0,
+            max_grad_norm=0.0,
+            save_strategy="no",
             per_device_train_batch_size=2,
         )
         accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU

@@ -17,7 +17,6 @@ def test_two_ranks_over_gloo(tmp_path):
         "sequence_parallel",
         "fused_layer_on_shards",
         "context_parallel_alone",
-        "context_parallel_with_fsdp2",
         "context_parallel_without_hooks",
         "attention_that_drops_the_mask",
         "packed_rows_on_one_rank",

@@ -84,7 +84,7 @@ def _require(module: nn.Module, *attributes: str | None) -> None:
         ) from None
 
 
-def _original(module: nn.Module, *arguments: object, refused: ValueError | None = None, **named: object) -> Any:
+def _original(module: nn.Module, *arguments: object, refused: Exception | None = None, **named: object) -> Any:
     """Runs what the layer replaced. It may broadcast what our op `refused`; if not, ours is the clearer error."""
     if refused is not None and _has_no_original(module):
         raise refused
@@ -122,7 +122,9 @@ def _norm(module: nn.Module, own: NormFormula, x: Tensor, gate: Tensor | None = 
         return _original(module, *arguments)
     try:
         return norm(x, weight, options, gate=gate)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
+        if not isinstance(x, Tensor):
+            raise
         return _original(module, *arguments, refused=error)
 
 

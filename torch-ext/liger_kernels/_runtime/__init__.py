@@ -11,6 +11,8 @@ from .arguments import (
     check_floats,
     check_number,
     check_shape,
+    is_integer,
+    not_a_tensor,
     require,
 )
 from .contract import Context, add_backend, op_pass, remove_backend
@@ -33,6 +35,7 @@ from .dispatch import (
     DIRECT,
     REFERENCE,
     Route,
+    is_traced,
     route,
     wants_grad,
     why_intercepted,
@@ -43,7 +46,7 @@ from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
-from .matmul import add_product, row_alignment, wide_sum
+from .matmul import add_product, has_wide_product, row_alignment, wide_product, wide_sum
 from .memory import PLAIN_TENSORS, is_readable, plain, waited, why_unreadable
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
@@ -84,11 +87,15 @@ __all__ = [
     "first_order_only",
     "from_random_state",
     "has_varlen_attention",
+    "has_wide_product",
+    "is_integer",
     "is_readable",
+    "is_traced",
     "jit",
     "layout",
     "leaves_checks_to_host",
     "may_wait",
+    "not_a_tensor",
     "op_pass",
     "plain",
     "plan_tiles",
@@ -111,6 +118,7 @@ __all__ = [
     "why_intercepted",
     "why_reference",
     "why_unreadable",
+    "wide_product",
     "wide_sum",
     "widest_itemsize",
     "with_copies",

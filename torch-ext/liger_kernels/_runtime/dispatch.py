@@ -57,6 +57,11 @@ def why_reference(first: Tensor, *others: Tensor | None) -> str | None:
     return "forward-mode differentiation takes PyTorch's formula"
 
 
+def is_traced() -> bool:
+    """Whether a tracer other than torch.compile is active. What the host reads now would be fixed in its graph."""
+    return not is_dynamo_compiling() and active_tracer() is not None
+
+
 def why_intercepted() -> str | None:
     """Whether somebody expects to see torch's functions called, from which a fusion would hide them."""
     for mode in torch_function_modes():

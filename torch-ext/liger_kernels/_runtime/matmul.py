@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .device import KIB, Chip
+from .device import KIB, Chip, chip
 from .language import INTERPRETED
 from .plan import Tiles, ceil_pow2
 
@@ -58,6 +58,21 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool = False,
         torch.addmm(total, a, b, beta=beta, alpha=scale, out_dtype=torch.float32, out=total)
     else:
         _add_by_slabs(total, a, b, overwrite=overwrite, scale=scale)
+
+
+def has_wide_product(device: torch.device) -> bool:
+    """Whether to use `wide_product`. Other accelerators would have to run the matmul itself in fp32."""
+    return (device.type == "cpu" or _sums_into_fp32(device)) and chip(device).backend != "npu"
+
+
+def wide_product(a: Tensor, b: Tensor, *, out: Tensor) -> None:
+    """`a @ b` of 16-bit matrices into fp32, without rounding it to 16 bits on the way."""
+    if _sums_into_fp32(out.device):
+        add_product(out, a, b, overwrite=True)
+        return
+    wide, columns = a.float(), _slab_rows(out.device, len(b))
+    for slab, part in zip(out.split(columns, 1), b.split(columns, 1), strict=True):
+        torch.mm(wide, part.float(), out=slab)
 
 
 def wide_sum(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:

@@ -106,6 +106,11 @@ _has_transforms = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
+def in_transform() -> bool:
+    """Under one of torch.func, such as `grad` or `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def active_tracer() -> str | None:
     """The name of one that would not see a kernel, or that holds no memory for it. torch.compile is not among them."""
     if _n_dispatch_modes() or _has_function_modes():
@@ -167,6 +172,8 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """The only assertion for which the host does not wait."""
+    if in_transform():  # vmap has no rule for it
+        condition = torch.func.debug_unwrap(condition).all()
     torch._assert_async(condition, message)
 
 

@@ -1,5 +1,7 @@
 """Next-token cross entropy with the arguments of transformers' `loss_function`."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,9 +10,21 @@ from torch import Tensor
 from .._runtime import check_shape
 from ..ops._shared.outputs import at_least_fp32
 from .cross_entropy import CrossEntropyOptions, FusedOptions, Loss, Targets, head_loss, logits_loss
+from .labels import check_integers
 
 #: The keyword by which a patched model gives the count of labels that it has checked on the host.
 N_LIVE = "_liger_n_live"
+
+
+def _check_labels(name: str, labels: Tensor, tokens: Sequence[int], *, is_shifted_here: bool) -> None:
+    """Either may come flattened, or with more axes of size 1. transformers takes any shape, even a transposed one."""
+    check_integers(name, labels)
+    if labels.shape == tokens:
+        return
+    given, wanted = ([size for size in shape if size != 1] for shape in (labels.shape, tokens))
+    fits = math.prod(given) == math.prod(wanted) and (given == wanted or min(len(given), len(wanted)) <= 1)
+    if not fits or (is_shifted_here and labels.shape[-1:] in ((), (1,))):  # a column would be shifted away
+        check_shape(tokens, **{name: labels})
 
 
 def LigerForCausalLMLoss(
@@ -34,20 +48,19 @@ def LigerForCausalLMLoss(
     source = logits if hidden_states is None else hidden_states
     if source is None or (hidden_states is None) != (lm_head_weight is None):
         raise ValueError("hidden_states and lm_head_weight must be given together, or else logits")
+    if isinstance(ignore_index, Tensor) and not ignore_index.is_floating_point():
+        ignore_index = int(ignore_index)
     if shift_labels is None:
-        if labels is None or labels.is_floating_point():
+        if labels is None:
             raise TypeError("labels must be a tensor of integers, unless shift_labels is given")
-        if source.shape[:-1] != (1, *labels.shape):  # a batch of one may have a bare row of labels
-            check_shape(source.shape[:-1], labels=labels)
+        _check_labels("labels", labels, source.shape[:-1], is_shifted_here=True)
         shift_labels = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
-    elif shift_labels.dim() > 1 and source.dim() > 2:  # either may come flattened
-        check_shape(source.shape[:-1], shift_labels=shift_labels)
+    else:
+        _check_labels("shift_labels", shift_labels, source.shape[:-1], is_shifted_here=False)
     classes = source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0]
     if vocab_size is not None and vocab_size != classes:
         raise ValueError(f"vocab_size is {vocab_size}, but there are {classes} logits for each token")
     flat, target = source.flatten(0, -2), shift_labels.flatten().to(source.device)
-    if target.shape[0] != flat.shape[0]:
-        raise ValueError(f"shift_labels must have shape {tuple(source.shape[:-1])}, not {tuple(shift_labels.shape)}")
 
     given: dict[str, Any] = {"ignore_index": ignore_index, "softcap": kwargs.get("final_logit_softcapping")}
     given.update({name: kwargs[name] for name in CrossEntropyOptions._fields if kwargs.get(name) is not None})

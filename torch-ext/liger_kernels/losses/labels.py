@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime import check_shape, copy_to_host, leaves_checks_to_host, may_wait, positions, private
+from .._runtime import check_shape, copy_to_host, is_integer, leaves_checks_to_host, may_wait, positions, private
 from .arguments import refuse_sharded
 
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -28,11 +28,11 @@ class Labels(NamedTuple):
 
 
 def check_ignore_index(ignore_index: object) -> None:
-    if not isinstance(ignore_index, int):
+    if not is_integer(ignore_index):
         raise TypeError(f"ignore_index must be an int, not {ignore_index!r}")
 
 
-def _check_integers(name: str, ids: object) -> None:
+def check_integers(name: str, ids: object) -> None:
     if not isinstance(ids, Tensor) or ids.dtype not in _LABEL_DTYPES:
         raise TypeError(f"{name} must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
 
@@ -53,7 +53,7 @@ def pending_labels(
 
     `n_live` is the count for labels that the host has checked already.
     """
-    _check_integers("target", target)
+    check_integers("target", target)
     refuse_sharded(input=like, target=target)
     check_shape(like.shape[:-1], target=target)
     if target.device != like.device:
@@ -99,7 +99,7 @@ def checked_ids(name: str, ids: Tensor | None, target: Tensor, vocabulary: int, 
     """
     if ids is None:
         return target.new_empty((target.numel(), 0), dtype=torch.int64)
-    _check_integers(name, ids)
+    check_integers(name, ids)
     if ids.dim() == 0 or ids.shape[:-1] != target.shape:
         raise ValueError(f"{name} must have target's shape, {tuple(target.shape)}, and one more axis, not {ids.shape}")
     if ids.device != target.device:

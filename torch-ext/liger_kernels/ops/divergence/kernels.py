@@ -38,7 +38,7 @@ def _terms(
     VALID: tl.constexpr,
     COLS: tl.constexpr,
 ):
-    """A tile's terms of the loss, their slopes along log q, and q. For "cosine", x and y take the last two places.
+    """A tile's terms of the loss, their slopes along log q, q and log q. For "cosine", slopes and q are x and y.
 
     With LOGITS, p and q each sum to 1, so q - p may join the terms and q the slopes. Both then vanish as q nears p,
     and come from `gap`, log(q / p), whose small values the difference of two probabilities would round away.
@@ -80,7 +80,13 @@ def _terms(
                 mixed = tl.where(r > -0.1, series, mixed)
             slopes = alpha * _times(q, tl.minimum(gap, 0.0) - mixed)
             terms = slopes - beta * _times(p, tl.maximum(gap, 0.0) + mixed)
-    return terms, slopes, q
+    return terms, slopes, q, x
+
+
+@jit
+def _less_a_whole(q, log_q):
+    """q, or q - 1 where q is near 1. A row with such a q sums to the error in its log-sum, which 1 + x rounded away."""
+    return tl.where(q > 0.99, log_q * (1.0 + log_q * (0.5 + log_q * (1 / 6))), q)
 
 
 @jit
@@ -126,10 +132,10 @@ def divergence_kernel(
             if UPSTREAM is not None and not EACH:
                 factor = tl.load(UPSTREAM)
             losses = tl.zeros((COLS,), tl.float32)
-            sums, squares = losses, losses
+            sums, squares, surplus = losses, losses, losses
             for tail in tl.static_range(PARTS):
                 for start in tl.range(tail * FULL, FULL + tail * TAIL, COLS, num_stages=STAGES):
-                    terms, slopes, q = _terms(
+                    terms, slopes, q, log_q = _terms(
                         x,
                         y,
                         start,
@@ -151,6 +157,8 @@ def divergence_kernel(
                         sums, squares = sums + slopes * slopes, squares + q * q
                     elif LOGITS:
                         sums += slopes
+                        if KIND == "kl":
+                            surplus += _less_a_whole(q, log_q)
                     elif OUT is not None:
                         if UPSTREAM is not None and EACH:
                             slopes *= load_span(UPSTREAM + row * upstream_stride, start, TAIL if tail else COLS, COLS)
@@ -166,6 +174,8 @@ def divergence_kernel(
                     factor * beta * cosine / x_square,
                     -factor * beta * inverse,
                 )
+            elif KIND == "kl" and LOGITS:  # the other kinds' terms do not feel that error
+                loss += tl.where(x_log < 0.005, tl.sum(surplus, 0) * (1.0 - tl.sum(sums, 0)), 0.0)
             tl.store(TOTALS + row, loss)
 
             if TWICE and OUT is not None:
@@ -178,7 +188,7 @@ def divergence_kernel(
                     )
                 for tail in tl.static_range(PARTS):
                     for start in tl.range(tail * FULL, FULL + tail * TAIL, COLS, num_stages=STAGES):
-                        terms, slopes, q = _terms(
+                        terms, slopes, q, log_q = _terms(
                             x,
                             y,
                             start,

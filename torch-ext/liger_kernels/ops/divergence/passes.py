@@ -94,9 +94,10 @@ def fill_sums_of_logits(
     labels: Tensor,
     stats: RowStats,
     upstream: Tensor | None,
+    gradient: Tensor,
     options: DivergenceOptions,
 ) -> None:
-    """Each row's divergence. With an `upstream`, the logits also become their gradient."""
-    out = None if upstream is None else logits
+    """Each row's divergence. With an `upstream`, it also writes the logits' `gradient`, which may be in their place."""
+    out = None if upstream is None else gradient
     launch = _plan(layout(logits), layout(y), layout(upstream), layout(out), options, logits=True)
     launch(logits, y, upstream, labels, stats.x, stats.y, stats.hard_loss, sums, out)

@@ -42,7 +42,10 @@ def glu_kernel(
             out = dy * slope
         if UP is not None:
             up, up_slope = clamp_both_ways(load(UP + rows * up_stride + cols, mask), LIMIT)
-            out *= up
+            if DY is not None and (ACTIVATION == "gelu" or ACTIVATION == "gelu_tanh"):
+                out = rounded(dy * up, GATE) * slope  # where eager PyTorch and Liger's GeGLU round
+            else:
+                out *= up
             if Y is not None:
                 store(Y + rows * width + cols, y * up, mask)
             if DY is not None:

@@ -13,7 +13,7 @@ def check(kv: rt.TensorLike, shared: rt.TensorLike, value_size: int) -> None:
         raise ValueError(f"kv must be (batch, tokens, heads, size), not {tuple(kv.shape)}")
     if len(shared.shape) != 3 or shared.shape[:2] != kv.shape[:2]:
         raise ValueError(f"shared must be ({kv.shape[0]}, {kv.shape[1]}, size), not {tuple(shared.shape)}")
-    if not isinstance(value_size, (int, torch.SymInt)) or not 0 <= value_size <= kv.shape[-1]:
+    if not rt.is_integer(value_size) or not 0 <= value_size <= kv.shape[-1]:
         raise ValueError(f"value_size must be a count of at most kv's {kv.shape[-1]} channels, not {value_size!r}")
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime import add_product, ceil_div, row_alignment, wants_grad, wide_sum
+from ..._runtime import add_product, ceil_div, row_alignment, wants_grad, wide_product, wide_sum
 from .._shared.outputs import empty_grad
 
 MAX_BYTES = 2**30
@@ -82,13 +82,17 @@ def _padded(columns: int, device: torch.device) -> int:
     return ceil_div(columns, row_alignment(device)) * row_alignment(device)
 
 
-def bytes_a_token(hidden: Tensor, columns: int, *, gathered: bool) -> int:
+def bytes_a_token(hidden: Tensor, columns: int, *, gathered: bool, wide: bool = False) -> int:
     """What a chunk holds for each token: its logits, and its hidden state if that is not read in place."""
-    return (_padded(columns, hidden.device) + gathered * hidden.shape[1]) * hidden.dtype.itemsize
+    itemsize = hidden.dtype.itemsize
+    return _padded(columns, hidden.device) * (4 if wide else itemsize) + gathered * hidden.shape[1] * itemsize
 
 
 class Chunks:
-    """A `part` is a slice of at most `length` of the `kept` tokens. Zeros extend the logits to `columns`."""
+    """A `part` is a slice of at most `length` of the `kept` tokens. Zeros extend the logits to `columns`.
+
+    `wide` logits of a 16-bit head are in fp32. Their gradient then has a buffer of its own, in the head's dtype.
+    """
 
     def __init__(
         self,
@@ -99,13 +103,16 @@ class Chunks:
         columns: int | None = None,
         wanted: LinearWanted = NOTHING_WANTED,
         accum_dtype: torch.dtype | None = None,
+        wide: bool = False,
     ) -> None:
         hidden, weight, bias = self.linear = linear
         columns = len(weight) if columns is None else columns
         self.kept, self.wanted, self.accum_dtype = kept, wanted, accum_dtype
         self.matrix, self.offsets = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         # The last row has its padding too, since cuBLAS reads whole aligned words.
-        self.buffer = hidden.new_empty(length, _padded(columns, hidden.device))[:, :columns]
+        shape = length, _padded(columns, hidden.device)
+        self.buffer = hidden.new_empty(shape, dtype=torch.float32 if wide else None)[:, :columns]
+        self.gradient = hidden.new_empty(shape)[:, :columns] if wide and any(wanted) else self.buffer
         self.gathered = None if kept is None else hidden.new_empty((length, hidden.shape[1]))
         self.sums: LinearGrads | None = None
 
@@ -130,7 +137,11 @@ class Chunks:
         logits = self.buffer[: len(x)]
         if self.kept is not None:
             torch.index_select(self.linear.hidden, 0, self.kept[part], out=x)
-        if self.offsets is None:
+        if logits.dtype != x.dtype:
+            wide_product(x, self.matrix.T, out=logits[:, :classes])
+            if self.offsets is not None:
+                logits[:, :classes].add_(self.offsets)
+        elif self.offsets is None:
             torch.mm(x, self.matrix.T, out=logits[:, :classes])
         else:
             torch.addmm(self.offsets, x, self.matrix.T, out=logits[:, :classes])
@@ -139,9 +150,9 @@ class Chunks:
         return logits
 
     def carry_back(self, part: slice) -> None:
-        """To be called once the logits have become their gradient."""
+        """To be called once the logits' `gradient` is written, which is in their place unless they are wide."""
         x, is_first = self._hidden(part), self.sums is None
-        gradient = self.buffer[: len(x), : len(self.matrix)]
+        gradient = self.gradient[: len(x), : len(self.matrix)]
         sums = self.sums = self.sums or self._allocate_sums()
         if sums.bias is not None:
             sums.bias.add_(wide_sum(gradient, 0, torch.float32))
@@ -156,5 +167,5 @@ class Chunks:
 
     def grads(self) -> LinearGrads:
         pairs = zip(self.sums or self._allocate_sums(), self.linear, strict=True)
-        del self.buffer, self.matrix  # before a cast allocates
+        del self.buffer, self.gradient, self.matrix  # before a cast allocates
         return LinearGrads(*(None if grad is None or like is None else grad.to(like.dtype) for grad, like in pairs))

@@ -55,6 +55,11 @@ class LossAndSums(NamedTuple):
     sums: Tensor  #: without a gradient
 
 
+def _needs_wide_logits(teacher: Teacher, options: DivergenceOptions) -> bool:
+    """Between two heads the gradient rests on the logits' difference, which 16 bits lose as the student learns."""
+    return teacher.weight is not None and options.kind != "cosine"
+
+
 def _reference(head: Head, teacher: Teacher, options: DivergenceOptions, memory: Memory) -> Tensor:
     student = head.linear
     wide = at_least_fp32(torch.promote_types(student.hidden.dtype, teacher.rows.dtype))
@@ -63,6 +68,8 @@ def _reference(head: Head, teacher: Teacher, options: DivergenceOptions, memory:
 
     def chunk(hidden: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
         live = labels[:, None] >= 0
+        if _needs_wide_logits(teacher, options):
+            hidden, rows = hidden.to(wide), rows.to(wide)
         logits = student_logits(hidden).to(wide).where(live, 0)
         y = (rows if teacher_logits is None else teacher_logits(rows)).to(wide).where(live, 0)
         x = F.pad(logits, (0, y.shape[1] - logits.shape[1]))
@@ -97,18 +104,26 @@ def both_passes(
     hidden, kept, n_tokens = head.linear.hidden, head.kept, n_kept(head.labels, head.kept)
     classes = len(head.linear.weight)
     columns = classes if teacher.weight is None else len(teacher.weight)
-    token_bytes = bytes_a_token(hidden, columns, gathered=kept is not None or hidden.stride(1) != 1)
+    may_widen = _needs_wide_logits(teacher, options) and rt.has_wide_product(hidden.device)
+    wide, wide_teacher = (may_widen and rows.dtype != torch.float32 for rows in (hidden, teacher.rows))
+    token_bytes = bytes_a_token(hidden, columns, gathered=kept is not None or hidden.stride(1) != 1, wide=wide)
+    if wide and any(wanted):
+        token_bytes += bytes_a_token(hidden, columns, gathered=False)
     teacher_columns = 0 if teacher.weight is None else columns
     token_bytes += bytes_a_token(
-        teacher.rows, teacher_columns, gathered=kept is not None or teacher.rows.stride(1) != 1
+        teacher.rows, teacher_columns, gathered=kept is not None or teacher.rows.stride(1) != 1, wide=wide_teacher
     )
     length = chunk_length(n_tokens, token_bytes, memory.max_bytes)
 
     losses = hidden.new_zeros((1 + options.hard_loss, n_tokens), dtype=torch.float32)
-    student = Chunks(head.linear, length, kept=kept, columns=columns, wanted=wanted, accum_dtype=memory.accum_dtype)
+    student = Chunks(
+        head.linear, length, kept=kept, columns=columns, wanted=wanted, accum_dtype=memory.accum_dtype, wide=wide
+    )
     teacher_chunks = None
     if teacher.weight is not None:
-        teacher_chunks = Chunks(Linear(teacher.rows, teacher.weight, teacher.bias), length, kept=kept)
+        teacher_chunks = Chunks(
+            Linear(teacher.rows, teacher.weight, teacher.bias), length, kept=kept, wide=wide_teacher
+        )
 
     def visit(part: slice) -> None:
         tokens = part if kept is None else kept[part]
@@ -124,7 +139,8 @@ def both_passes(
         )
         if stats.hard_loss is not None:
             losses[HARD, part] = -stats.hard_loss[:, LOG_PROB]
-        fill_sums_of_logits(losses[SOFT, part], logits, y, labels, stats, upstream, options)
+        gradient = student.gradient[: len(logits)]
+        fill_sums_of_logits(losses[SOFT, part], logits, y, labels, stats, upstream, gradient, options)
         student.carry_back(part)
 
     for part in parts(n_tokens, length):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..._runtime.private import in_transform
 from .._shared.outputs import at_least_fp32
 from ..token_stats import reference as token_stats
 from ..token_stats.reference import StatsOptions
@@ -51,6 +52,8 @@ def for_each_chunk(
 ) -> list[Result]:
     length = chunk_length(len(per_token[0]), token_bytes, max_bytes)
     chunks = zip(*[tensor.split(length) for tensor in per_token], strict=True)
+    if in_transform():  # torch.func refuses checkpoints
+        return [function(*chunk) for chunk in chunks]
     return [checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
 
 

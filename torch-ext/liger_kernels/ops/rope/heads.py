@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime import Layout
+from ..._runtime import Layout, is_integer
 from .reference import Pair, without
 
 
@@ -34,7 +34,7 @@ def is_transposed(q: Tensor) -> bool:
 def without_heads(q: Tensor, head_axis: int) -> Tensor:
     """A k for a q that turns by itself."""
     shape = list(q.shape)
-    if not isinstance(head_axis, int) or not -len(shape) <= head_axis < len(shape):
+    if not is_integer(head_axis) or not -len(shape) <= head_axis < len(shape):
         raise ValueError(f"unsqueeze_dim must be the axis of the heads, not {head_axis!r}")
     shape[head_axis] = 0
     return q.new_empty(shape)

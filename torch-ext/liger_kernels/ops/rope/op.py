@@ -70,7 +70,9 @@ def promoted(dtype: torch.dtype, cos: Tensor, sin: Tensor) -> torch.dtype:
 
 def _require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, Tensor) or value.dim() == 0:
+        if not isinstance(value, Tensor):
+            raise rt.not_a_tensor(name, value)
+        if value.dim() == 0:
             raise TypeError(f"{name} must be a tensor with at least one axis, not {value!r}")
 
 

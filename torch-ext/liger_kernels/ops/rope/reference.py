@@ -45,12 +45,12 @@ def check(
     rank, size = len(q.shape), q.shape[-1]
     if rank not in (3, 4):
         raise ValueError(f"q must have 3 or 4 axes, not shape {tuple(q.shape)}")
-    if not isinstance(head_axis, int) or not -rank <= head_axis < rank or head_axis % rank == rank - 1:
+    if not rt.is_integer(head_axis) or not -rank <= head_axis < rank or head_axis % rank == rank - 1:
         raise ValueError(f"unsqueeze_dim must be the axis of q's heads, one before its last, not {head_axis!r}")
     shape = without(q.shape, head_axis % rank)
     if len(k.shape) != rank or without(k.shape, head_axis % rank) != shape:
         raise ValueError(f"k must have q's shape {tuple(q.shape)}, its heads aside, not {tuple(k.shape)}")
-    if not isinstance(rotary_dim, (int, torch.SymInt)) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
+    if not rt.is_integer(rotary_dim) or rotary_dim % 2 or not 0 <= rotary_dim <= size:
         raise ValueError(f"rotary_dim, by default cos's width, must be even and at most q's {size}, not {rotary_dim!r}")
     if options.regroups and not options.interleaved:
         raise ValueError("regroups is for interleaved pairs")

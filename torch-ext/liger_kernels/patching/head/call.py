@@ -12,7 +12,7 @@ from ..._runtime import PLAIN_TENSORS, autocast_dtype, is_readable, leaves_check
 from ..._runtime.private import parameters_of
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
-from ...losses.labels import EarlyLabels
+from ...losses.labels import EarlyLabels, check_integers
 from ..record import ran, skipped
 from .deferred import deferred_linear
 from .lazy_logits import LazyLogits
@@ -108,6 +108,7 @@ class Call:
 
     def _loss_of_chosen(self, logits: LazyLogits, labels: Tensor, keywords: Keywords) -> Tensor:
         """The tokens that the forward has left out are ignored."""
+        check_integers("labels", labels)
         tokens = logits.tokens().flatten()
         targets = torch.full(self.source.shape[:-1], keywords.get("ignore_index", -100), device=self.source.device)
         targets.view(-1)[tokens] = labels.flatten().to(targets)

@@ -4,6 +4,7 @@ Each forward steps aside for a call that it was not probed with, and once anothe
 """
 
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,9 @@ from ...ops.norm.op import norm
 from ...ops.norm.reference import Norm, NormOptions
 from ..record import ran, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
+
+_REFUSED = "only PyTorch takes its shapes, its tensors or its eps"
+_OTHER_EPS = "has an eps that is a tensor, or negative"
 
 
 class RowNorm(NamedTuple):
@@ -61,12 +65,12 @@ class RmsNormSwap(Swap[NormFormula]):
                 skipped(self, kernel, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             x, gate = inputs if formula.gated else (inputs[0], None)
-            weight, options = formula.of(self, x.dtype, activation)
             try:
+                weight, options = formula.of(self, x.dtype, activation)
                 ran(self, kernel, x, gate, weight)
                 return norm(x, weight, options, gate=gate)
-            except ValueError:
-                skipped(self, kernel, "only PyTorch broadcasts its shapes")
+            except (TypeError, ValueError):
+                skipped(self, kernel, _REFUSED)
                 return plain(self, *inputs)
 
         return {"forward": forward}
@@ -90,11 +94,16 @@ class LayerNormSwap(Swap[None]):
         plain = base.forward
 
         def forward(self: nn.LayerNorm, input: Tensor) -> Tensor:
-            if base.forward is not plain or input.shape[-1:] != self.normalized_shape:
+            has_shape = isinstance(input, Tensor) and not input.is_nested
+            if base.forward is not plain or not has_shape or input.shape[-1:] != self.normalized_shape:
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
-            ran(self, "layer_norm", input, self.weight)
-            return norm(input, self.weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
+            try:
+                ran(self, "layer_norm", input, self.weight)
+                return norm(input, self.weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
+            except (TypeError, ValueError):
+                skipped(self, "layer_norm", _REFUSED)
+                return plain(self, input)
 
         return {"forward": forward}
 
@@ -118,6 +127,10 @@ def is_norm(module: nn.Module) -> bool:
     return isinstance(swap_of(module), (RmsNormSwap, LayerNormSwap))
 
 
+def _is_fixed(eps: float) -> bool:
+    return isinstance(eps, (float, Real)) and eps >= 0
+
+
 def fusable_norm(
     module: nn.Module, dtype: torch.dtype, width: int | None = None, *, may_center: bool = False
 ) -> Norm | str:
@@ -133,6 +146,8 @@ def fusable_norm(
     if formula.gated:
         return "is gated"
     rms = formula.of(module, dtype)
+    if not _is_fixed(rms.options.eps):
+        return _OTHER_EPS
     fits = rms.weight is None or width is None or rms.weight.shape == (width,)
     return rms if fits else "has a weight of another shape"
 
@@ -146,4 +161,6 @@ def fusable_row_norm(module: Any, x: Tensor | None, dtype: torch.dtype) -> RowNo
         return why_not
     if x is not None and x.shape[-1:] != module.normalized_shape:
         return "has another shape"
+    if not _is_fixed(module.eps):
+        return _OTHER_EPS
     return RowNorm(module.weight, _layer_norm_options(module, x, dtype), module.bias)

@@ -51,7 +51,7 @@ def test_each_has_a_test():
 
 def test_forward_mode():
     with forward_ad.dual_level():
-        assert private.in_forward_mode()
+        assert private.in_forward_mode() and private.is_traced_or_dual()
     assert not private.in_forward_mode()
 
 
@@ -218,6 +218,8 @@ def test_tracers():
 
     def noted(x):
         seen.append(private.active_tracer())
+        assert private.is_traced_or_dual() == (seen[-1] is not None)
+        assert private.in_transform() == (seen[-1] == "a transform of torch.func")
         return x.sum()
 
     make_fx(noted)(x), make_fx(noted, pre_dispatch=True)(x), torch.jit.trace(noted, x, check_trace=False)

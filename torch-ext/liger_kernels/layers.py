@@ -30,7 +30,7 @@ from ._recognize.mlps import MlpFormula
 from ._recognize.norms import NormFormula
 from ._recognize.probe import original_function
 from ._recognize.rotary import TableFormula
-from ._runtime import check_choice, why_reference
+from ._runtime import check_choice, has_shape, why_reference
 from .fused.sharded_mlp import in_shards, square_shards
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import Loss
@@ -258,7 +258,7 @@ _SWIGLU, _GEGLU = MlpFormula(fixed_activation="silu"), MlpFormula(fixed_activati
 
 def _mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     formula = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
-    if formula is None:
+    if formula is None or not (has_shape(x) or _has_no_original(module)):
         return _original(module, x)
     activation = formula.activation_of(module)
     if activation is None:

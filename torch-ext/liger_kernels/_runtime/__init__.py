@@ -47,7 +47,7 @@ from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product, has_wide_product, row_alignment, wide_product, wide_sum
-from .memory import PLAIN_TENSORS, is_readable, plain, waited, why_unreadable
+from .memory import PLAIN_TENSORS, has_shape, is_readable, plain, waited, why_unreadable
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
@@ -86,6 +86,7 @@ __all__ = [
     "ends_of",
     "first_order_only",
     "from_random_state",
+    "has_shape",
     "has_varlen_attention",
     "has_wide_product",
     "is_integer",

@@ -53,7 +53,8 @@ def op_pass(
         def call(*arguments: Parameters.args, **named: Parameters.kwargs) -> Result:
             if is_dynamo_compiling():
                 return custom_op(*arguments, **named)
-            return (on_any_backend if backends else on_triton)(*arguments, **named)
+            target: Callable[..., Result] = on_any_backend if backends else on_triton
+            return target(*arguments, **named) if named else target(*arguments)  # spares a copy of the empty dict
 
         _BACKENDS[call] = backends
         return call

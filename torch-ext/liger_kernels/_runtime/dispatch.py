@@ -3,12 +3,12 @@
 from typing import Final, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .device import KERNEL_DEVICES
 from .memory import PLAIN_TENSORS, is_pending, why_unreadable
-from .private import active_tracer, in_forward_mode, torch_function_modes
+from .private import active_tracer, in_forward_mode, is_traced_or_dual, torch_function_modes
 
 Route = Literal["reference", "direct", "autograd"]
 REFERENCE: Final = "reference"
@@ -17,28 +17,28 @@ AUTOGRAD: Final = "autograd"
 _KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 
 
-def route(first: Tensor, *others: Tensor | None) -> Route:
+def route(*tensors: Tensor | None) -> Route:
     """Kernels take plain memory of three dtypes. The reference takes the rest, such as fp64, and names what is bad.
 
     A pending tensor goes through autograd even if it wants no gradient, since `apply` is what waits for it.
     """
-    is_eager = not is_dynamo_compiling()
-    if (is_eager and active_tracer()) or in_forward_mode():
+    is_eager, first = not is_dynamo_compiling(), tensors[0]
+    if first is None or (is_traced_or_dual() if is_eager else in_forward_mode()):
         return REFERENCE
-    differentiable = pending = False
-    for tensor in (first, *others):
+    way: Route = DIRECT
+    may_differentiate = is_grad_enabled()
+    for tensor in tensors:
         if tensor is None:
             continue
         if type(tensor) not in PLAIN_TENSORS:
             if not (is_eager and is_pending(tensor)):
                 return REFERENCE
-            pending = True
+            way = AUTOGRAD
         if tensor.dtype not in _KERNEL_DTYPES or (is_eager and tensor.is_neg()):
             return REFERENCE
-        differentiable = differentiable or tensor.requires_grad
-    if first is None or first.is_nested or not (first.is_cuda or first.device.type in KERNEL_DEVICES):
-        return REFERENCE
-    return AUTOGRAD if pending or (differentiable and torch.is_grad_enabled()) else DIRECT
+        if may_differentiate and tensor.requires_grad:
+            way, may_differentiate = AUTOGRAD, False
+    return way if not first.is_nested and (first.is_cuda or first.device.type in KERNEL_DEVICES) else REFERENCE
 
 
 def why_reference(first: Tensor, *others: Tensor | None) -> str | None:

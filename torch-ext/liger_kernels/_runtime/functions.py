@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .memory import any_pending, plain, waited
+from .memory import any_pending, as_saved, plain, waited
 from .private import active_tracer, apply_directly, to_be_saved
 
 
@@ -25,7 +25,7 @@ def apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
 
 
 class _BackwardContext:
-    """Autograd's `ctx`, whatever hooks did to its tensors: what was saved contiguous comes back so."""
+    """Autograd's `ctx`, with plain memory for saved tensors whatever hooks did to them."""
 
     __slots__ = ("ctx",)
 
@@ -34,8 +34,7 @@ class _BackwardContext:
 
     @property
     def saved_tensors(self) -> tuple[Tensor | None, ...]:
-        pairs = zip(self.ctx.saved_tensors, self.ctx.were_contiguous, strict=True)
-        return tuple([None if tensor is None else plain(tensor, contiguous=was) for tensor, was in pairs])
+        return as_saved(self.ctx.saved_tensors, self.ctx.were_contiguous)
 
     @property
     def state(self) -> object:

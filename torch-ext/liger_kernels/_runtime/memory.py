@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .private import async_tensor_type, has_memory, is_batched
 
@@ -34,13 +35,18 @@ def is_readable(value: object) -> bool:
     return type(value) in PLAIN_TENSORS or is_pending(value)
 
 
+def has_shape(value: object) -> bool:
+    """Not a nested tensor or a tracer's proxy, which a module's own code may take all the same."""
+    return isinstance(value, Tensor) and not value.is_nested
+
+
 def why_unreadable(tensor: Tensor) -> str | None:
     """What keeps an input from the kernels. `route` asks the same in line."""
     if not is_readable(tensor):
         return f"a {type(tensor).__name__}"
     if tensor.is_nested:
         return "a nested tensor"
-    return "a lazily negated tensor" if not torch.compiler.is_dynamo_compiling() and tensor.is_neg() else None
+    return "a lazily negated tensor" if not is_dynamo_compiling() and tensor.is_neg() else None
 
 
 class _Waited(torch.autograd.Function):
@@ -55,7 +61,7 @@ class _Waited(torch.autograd.Function):
 
 def waited(values: Values) -> Values:
     """A tensor, or tuples and records of anything, with each pending tensor's result in its place. Gradients pass."""
-    if torch.compiler.is_dynamo_compiling():  # its graphs wait by themselves
+    if is_dynamo_compiling():  # its graphs wait by themselves
         return values
     return _waited(values, results={})
 
@@ -75,12 +81,24 @@ def _waited(value: Any, results: dict[int, Tensor]) -> Any:
 
 def plain(tensor: Tensor, *, contiguous: bool = False) -> Tensor:
     """Its values as plain memory, outside autograd: for what a backward is given, and for indices."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return tensor
     if type(tensor) in PLAIN_TENSORS and has_memory(tensor) and not tensor.is_neg():
         if not contiguous or tensor.is_contiguous():
             return tensor
     return _materialized(tensor, contiguous).requires_grad_(tensor.requires_grad)
+
+
+def as_saved(tensors: Iterable[Tensor | None], were_contiguous: Iterable[bool]) -> tuple[Tensor | None, ...]:
+    """What saved-tensor hooks gave back, as `plain` and contiguous if it was. Most pass the test that is in line."""
+    return tuple(
+        [
+            tensor
+            if tensor is None or (type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() and not tensor.is_neg())
+            else plain(tensor, contiguous=was_contiguous)
+            for tensor, was_contiguous in zip(tensors, were_contiguous, strict=True)
+        ]
+    )
 
 
 def _materialized(tensor: Any, contiguous: bool) -> Tensor:

@@ -124,6 +124,13 @@ def active_tracer() -> str | None:
     return "torch.jit.trace" if _is_jit_tracing() else None
 
 
+def is_traced_or_dual() -> bool:
+    """`active_tracer() or in_forward_mode()` as one call, for the path that bounds a decoding step."""
+    if _n_dispatch_modes() or _has_function_modes():
+        return active_tracer() is not None or in_forward_mode()
+    return _has_transforms() or _is_jit_tracing() or forward_ad._current_level >= 0
+
+
 # Tensors
 
 #: What `Tensor.to` and `reshape` and `F.rms_norm` become for a dispatch mode.

@@ -34,7 +34,8 @@ def check_ignore_index(ignore_index: object) -> None:
 
 def check_integers(name: str, ids: object) -> None:
     if not isinstance(ids, Tensor) or ids.dtype not in _LABEL_DTYPES:
-        raise TypeError(f"{name} must be a tensor of integers, not {getattr(ids, 'dtype', type(ids).__name__)}")
+        kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise TypeError(f"{name} must be a tensor of integers, not {kind}")
 
 
 def _host_checks(device: torch.device, *, wait: bool) -> bool:

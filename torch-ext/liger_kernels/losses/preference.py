@@ -137,7 +137,9 @@ def _paired(
     groups = Groups(members=2 if tokens.twice is None else 3, n_groups=pairs, length=length)
     mean_logits = sequences.logit_sums.view(2, pairs).sum(1) / max(1, pairs * length * model.weight.shape[0])
     # A side with no label has no mean. Without a reference, the 0 that stands for it would pass for certainty.
-    judged = has_label.any(1).view(2, pairs).all(0) | (not options.average or reference is not None)
+    judged = has_label.any(1).view(2, pairs).all(0)
+    if not options.average or reference is not None:
+        judged = torch.ones_like(judged)
     shares = sequences.shares.view(2, pairs, length)
     baseline = 0 if sequences.reference is None else sequences.reference.view(2, pairs, length)
 

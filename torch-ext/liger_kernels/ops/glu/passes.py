@@ -60,10 +60,21 @@ def _empty_output(gate: Tensor, up: Tensor | None, packed: bool, **_: object) ->
     return empty_like(gate, None if same else torch.float32)  # any two of the three dtypes promote to fp32
 
 
+class _ForwardPlan(NamedTuple):
+    launch: rt.Launch
+    is_like_gate: bool  #: whether the output is `torch.empty_like(gate)`, which costs the host least
+
+
+@rt.planned
+def _plan_forward(gate: Layout, up: Layout | None, activation: str, packed: bool, limit: float | None) -> _ForwardPlan:
+    launch = _plan(gate, up, None, activation, packed, limit)
+    return _ForwardPlan(launch, gate.is_contiguous and not packed and (up is None or up.dtype == gate.dtype))
+
+
 @rt.op_pass("glu_forward", outputs=_empty_output)
 def forward(gate: Tensor, up: Tensor | None, activation: str, packed: bool, limit: float | None = None) -> Tensor:
-    launch = _plan(layout(gate), layout(up), None, activation, packed, limit)
-    output = _empty_output(gate, up, packed)
+    launch, is_like_gate = _plan_forward(layout(gate), layout(up), activation, packed, limit)
+    output = torch.empty_like(gate) if is_like_gate else _empty_output(gate, up, packed)
     launch(gate, up, None, output, None, None)
     return output
 

@@ -96,8 +96,8 @@ def norm(
     route = rt.REFERENCE if options.out_dtype is torch.float64 else rt.route(x, weight, bias, gate)
     if route == rt.REFERENCE or is_dynamo_compiling():
         check(x, weight, options, bias=bias, gate=gate)
-    if route == rt.REFERENCE:
-        return reference(x, weight, options, bias=bias, gate=gate)
+        if route == rt.REFERENCE:
+            return reference(x, weight, options, bias=bias, gate=gate)
     is_contiguous = x.is_contiguous()
     if not is_contiguous and gate is None and x.dim() > 2:
         if (swapped := x.transpose(-3, -2)).is_contiguous():  # attention's heads, which need no copy

@@ -48,7 +48,8 @@ class NormGrads(NamedTuple):
 
 class _ForwardPlan(NamedTuple):
     launch: rt.Launch
-    is_like_x: bool  #: whether each result is `torch.empty_like(x)`, as in decoding, where the host's time counts
+    is_like_x: bool  #: whether the output and the sum are `torch.empty_like(x)`, which costs the host least
+    stats_shape: tuple[int, ...] | None
 
 
 @rt.planned
@@ -102,11 +103,15 @@ def _plan_forward(
         KEEP=tiles.keep and x.width <= tiles.cols,
     )
     keeps_dtype = options.out_dtype is None and (residual is None or residual.dtype == x.dtype)
-    return _ForwardPlan(launch, is_like_x=x.is_contiguous and keeps_dtype and not keep_stats)
+    return _ForwardPlan(launch, x.is_contiguous and keeps_dtype, _stats_shape(x, options) if keep_stats else None)
+
+
+def _stats_shape(x: rt.TensorLike, options: NormOptions) -> tuple[int, ...]:
+    return (2 if options.subtract_mean else 1, *x.shape[:-1])
 
 
 def _empty_stats(x: Tensor, options: NormOptions) -> Tensor:
-    return x.new_empty((2 if options.subtract_mean else 1, *x.shape[:-1]), dtype=torch.float32)
+    return x.new_empty(_stats_shape(x, options), dtype=torch.float32)
 
 
 def _empty_result(
@@ -131,15 +136,24 @@ def forward(
     residual: Tensor | None = None,
     keep_stats: bool = False,
 ) -> NormResult:
-    plan = _plan_forward(
-        layout(x), layout(residual), layout(gate), layout(weight), layout(bias), None, options, keep_stats, False
+    launch, is_like_x, stats_shape = _plan_forward(
+        layout(x),
+        None if residual is None else layout(residual),  # each call that is spared shows in decoding
+        None if gate is None else layout(gate),
+        layout(weight),
+        None if bias is None else layout(bias),
+        None,
+        options,
+        keep_stats,
+        False,
     )
-    if plan.is_like_x:
-        result = NormResult(torch.empty_like(x), None if residual is None else torch.empty_like(x), None)
+    if is_like_x:
+        output, summed = torch.empty_like(x), None if residual is None else torch.empty_like(x)
+        stats = None if stats_shape is None else x.new_empty(stats_shape, dtype=torch.float32)
     else:
-        result = _empty_result(x, options, residual, keep_stats)
-    plan.launch(x, residual, gate, weight, bias, None, *result)
-    return result
+        output, summed, stats = _empty_result(x, options, residual, keep_stats)
+    launch(x, residual, gate, weight, bias, None, output, summed, stats)
+    return tuple.__new__(NormResult, (output, summed, stats))  # in half the constructor's time
 
 
 def _empty_total(x: Tensor, residual: Tensor, options: NormOptions, keep_stats: bool, **_: object) -> NormResult:

@@ -81,9 +81,10 @@ def batched_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     all_tensors = (
         isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)
     )
-    if not (all_tensors and cos.dim()):
+    rank = cos.dim() if all_tensors else 0
+    if not rank:
         _require_tensors(q=q, k=k, cos=cos, sin=sin)
-    return (cos[None], sin[None]) if cos.dim() == 2 and q.dim() == 4 else (cos, sin)
+    return (cos[None], sin[None]) if rank == 2 and q.dim() == 4 else (cos, sin)
 
 
 def rope(

@@ -11,6 +11,7 @@ from ..._recognize.adapters import is_adapted
 from ..._recognize.linears import fusable_mlp, fusable_projection
 from ..._recognize.mlps import LINEAR_NAMES, MlpFormula, examine_mlp
 from ..._recognize.probe import Function, ModuleClass
+from ..._runtime import has_shape
 from ..._runtime.private import parameters_of, submodules_of
 from ...fused.gated_mlp import MLP, gated_mlp
 from ...ops.glu.op import activated, glu
@@ -57,7 +58,7 @@ class MlpSwap(Swap[MlpFormula]):
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
             activation = formula.activation_of(self)
-            if named or len(inputs) != 1 or activation is None or base.forward is not plain:
+            if named or len(inputs) != 1 or not has_shape(inputs[0]) or activation is None or base.forward is not plain:
                 skipped(self, "glu", OTHER_CALL if activation else "its activation has a hook or no kernel")
                 return base.forward(self, *inputs, **named)
             (x,) = inputs
@@ -91,7 +92,7 @@ class ReluSquaredSwap(Swap[None]):
         plain = base.forward
 
         def forward(self: nn.Module, input: Tensor) -> Tensor:
-            if base.forward is not plain or not input.dim():
+            if base.forward is not plain or not has_shape(input) or not input.dim():
                 skipped(self, "relu_squared", OTHER_CALL)
                 return base.forward(self, input)
             ran(self, "relu_squared", input)

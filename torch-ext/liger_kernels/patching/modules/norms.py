@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._recognize.activations import ACTIVATION_KEYS
 from ..._recognize.norms import EPS_NAMES, NormFormula, examine_norm
 from ..._recognize.probe import Function, ModuleClass
-from ..._runtime import autocast_dtype
+from ..._runtime import autocast_dtype, has_shape
 from ..._runtime.private import submodules_of
 from ...ops.norm.op import norm
 from ...ops.norm.reference import Norm, NormOptions
@@ -94,8 +94,7 @@ class LayerNormSwap(Swap[None]):
         plain = base.forward
 
         def forward(self: nn.LayerNorm, input: Tensor) -> Tensor:
-            has_shape = isinstance(input, Tensor) and not input.is_nested
-            if base.forward is not plain or not has_shape or input.shape[-1:] != self.normalized_shape:
+            if base.forward is not plain or not has_shape(input) or input.shape[-1:] != self.normalized_shape:
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
             try:

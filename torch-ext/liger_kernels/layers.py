@@ -31,7 +31,7 @@ from ._recognize.mlps import MlpFormula
 from ._recognize.norms import NormFormula
 from ._recognize.probe import original_function
 from ._recognize.rotary import TableFormula
-from ._runtime import check_choice, why_reference
+from ._runtime import check_choice, has_shape, why_reference
 from .fused.sharded_mlp import SHARDS_ON_EVERY_RANK, in_shards, square_shards
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import Loss
@@ -85,7 +85,7 @@ def _require(module: nn.Module, *attributes: str | None) -> None:
         ) from None
 
 
-def _original(module: nn.Module, *arguments: object, refused: ValueError | None = None, **named: object) -> Any:
+def _original(module: nn.Module, *arguments: object, refused: Exception | None = None, **named: object) -> Any:
     """Runs what the layer replaced. It may broadcast what our op `refused`; if not, ours is the clearer error."""
     if refused is not None and _has_no_original(module):
         raise refused
@@ -123,7 +123,9 @@ def _norm(module: nn.Module, own: NormFormula, x: Tensor, gate: Tensor | None = 
         return _original(module, *arguments)
     try:
         return norm(x, weight, options, gate=gate)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
+        if not isinstance(x, Tensor):
+            raise
         return _original(module, *arguments, refused=error)
 
 
@@ -257,7 +259,7 @@ _SWIGLU, _GEGLU = MlpFormula(fixed_activation="silu"), MlpFormula(fixed_activati
 
 def _mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     formula = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
-    if formula is None:
+    if formula is None or not (has_shape(x) or _has_no_original(module)):
         return _original(module, x)
     activation = formula.activation_of(module)
     if activation is None:

@@ -96,11 +96,11 @@ def norm(
     route = rt.REFERENCE if options.out_dtype is torch.float64 else rt.route(x, weight, bias, gate)
     if route == rt.REFERENCE or is_dynamo_compiling():
         check(x, weight, options, bias=bias, gate=gate)
-    if route == rt.REFERENCE:
-        if shards := rt.row_shards((x, gate), (weight, bias)):
-            weight, bias = shards.replica(weight), shards.replica(bias)
-            return shards.joined(norm(shards.local(x), weight, options, bias=bias, gate=shards.local(gate)))
-        return reference(x, weight, options, bias=bias, gate=gate)
+        if route == rt.REFERENCE:
+            if shards := rt.row_shards((x, gate), (weight, bias)):
+                weight, bias = shards.replica(weight), shards.replica(bias)
+                return shards.joined(norm(shards.local(x), weight, options, bias=bias, gate=shards.local(gate)))
+            return reference(x, weight, options, bias=bias, gate=gate)
     is_contiguous = x.is_contiguous()
     if not is_contiguous and gate is None and x.dim() > 2:
         if (swapped := x.transpose(-3, -2)).is_contiguous():  # attention's heads, which need no copy

@@ -39,6 +39,7 @@ from .dispatch import (
     route,
     wants_grad,
     why_intercepted,
+    why_not_operands,
     why_reference,
 )
 from .functions import apply, first_order_only
@@ -117,6 +118,7 @@ __all__ = [
     "waited",
     "wants_grad",
     "why_intercepted",
+    "why_not_operands",
     "why_reference",
     "why_unreadable",
     "wide_product",

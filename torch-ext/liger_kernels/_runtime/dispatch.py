@@ -57,6 +57,14 @@ def why_reference(first: Tensor, *others: Tensor | None) -> str | None:
     return "forward-mode differentiation takes PyTorch's formula"
 
 
+def why_not_operands(first: Tensor, *others: Tensor | None) -> str | None:
+    """A quicker `why_reference` for tensors that only torch's own ops read, beside one that `route` is asked about."""
+    for tensor in (first, *others):
+        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.dtype not in _KERNEL_DTYPES):
+            return why_reference(first, *others)
+    return None
+
+
 def is_traced() -> bool:
     """Whether a tracer other than torch.compile is active. What the host reads now would be fixed in its graph."""
     return not is_dynamo_compiling() and active_tracer() is not None

@@ -71,7 +71,7 @@ class Dense(NamedTuple):
         return self.weights + self.biases
 
     def why_reference(self) -> str | None:
-        return rt.why_reference(*self.weights, *self.biases)
+        return rt.why_not_operands(*self.weights, *self.biases)
 
     def builder(self) -> Callable[[Iterator[Any]], "Dense"]:
         return partial(

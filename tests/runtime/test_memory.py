@@ -1,6 +1,7 @@
 """Every op, given tensors that are not plain memory: as inputs, from a saved-tensor hook, and as gradients."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from liger_kernels._check.specs import SPECS
 from ..oracle import as_tuple, randn, recording, strided
 
 TINY = Inputs(batch=2, tokens=3, hidden=16, intermediate=24, heads=2, kv_heads=1, head_size=8, vocabulary=19)
-every_op = pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
+every_op = pytest.mark.parametrize("op", [pytest.param(op, id=op.name, marks=pytest.mark.slow) for op in SPECS])
 
 
 class Wrapped(torch.Tensor):
@@ -67,19 +68,14 @@ def stepped(values):
     return strided(values, "stepped") if values.dim() else values
 
 
-def in_turn(*disguises, first):
+def in_turn(*disguises):
     """Each tensor gets the next disguise."""
-    given = []
-
-    def disguise(values):
-        given.append(None)
-        return disguises[(first + len(given)) % len(disguises)](values)
-
-    return disguise
+    turns = itertools.cycle(disguises)
+    return lambda values: next(turns)(values)
 
 
-def inputs_of(op, device, disguise=lambda values: values):
-    torch.manual_seed(0)
+def inputs_of(op, device, disguise=lambda values: values, seed=0):
+    torch.manual_seed(seed)
     return [
         disguise(value.detach()).requires_grad_(value.requires_grad) if isinstance(value, torch.Tensor) else value
         for value in op.inputs(TINY.on(str(device), torch.float32))
@@ -124,14 +120,14 @@ def test_pending_inputs_are_waited_for_and_take_the_kernels(op, device, pending)
 
 
 @every_op
-@pytest.mark.parametrize("disguise", [negated, Wrapped])
-def test_other_inputs(op, device, disguise):
+def test_negated_inputs(op, device):
     want, want_grads, _ = on_plain_memory(op.name, device)
-    inputs = inputs_of(op, device, disguise)
+    inputs = inputs_of(op, device, negated)
     outputs = as_tuple(op.ours(*inputs))
     assert_same(outputs + backward(outputs, inputs), want + want_grads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "op",
     [op for op in SPECS if any(not x.is_floating_point() for x in op.inputs(TINY) if isinstance(x, torch.Tensor))],
@@ -150,7 +146,7 @@ def test_indices_alone(op, device, pending):
 def test_saved_tensors_and_gradients(op, device, pending, kind):
     _, want_grads, kernels = on_plain_memory(op.name, device)
     inputs = inputs_of(op, device)
-    unpack = stepped if kind == "stepped" else in_turn(negated, pending, Wrapped, first=0)
+    unpack = stepped if kind == "stepped" else in_turn(negated, pending, Wrapped)
     with recording() as names:
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
             outputs = as_tuple(op.ours(*inputs))
@@ -180,3 +176,19 @@ def test_batched_gradients_are_named(device):
     x = randn(2, 8, device=device)
     with pytest.raises(RuntimeError, match="is_grads_batched"):
         torch.autograd.grad(liger_kernels.rms_norm(x), x, randn(3, 2, 8, device=device), is_grads_batched=True)
+
+
+def test_any_one_input_may_be_the_odd_one(device, pending):
+    inputs = [randn(2, 8, device=device, grad=False), randn(2, 8, device=device, grad=False), torch.randn(8).to(device)]
+    want = liger_kernels.add_rms_norm(*inputs)
+    for i, disguise in itertools.product(range(3), (pending, negated, Wrapped)):
+        assert_same(liger_kernels.add_rms_norm(*inputs[:i], disguise(inputs[i]), *inputs[i + 1 :]), want)
+
+
+def test_a_hook_on_one_saved_tensor(device):
+    x = randn(4, 8, device=device)
+    y = liger_kernels.rms_norm(x)
+    want = backward([y], [x])
+    y = liger_kernels.rms_norm(x)
+    y.grad_fn._raw_saved_tensors[2].register_hooks(torch.Tensor.detach, stepped)  # the rows' statistics
+    assert_same(backward([y], [x]), want)

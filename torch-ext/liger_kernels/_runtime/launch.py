@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from numbers import Integral, Real
 from subprocess import CalledProcessError
 from typing import Any, ParamSpec, TypeVar
 
@@ -51,13 +50,6 @@ def _compiler_options(device: torch.device, tiles: Tiles) -> dict[str, int | boo
     return {"num_warps": tiles.warps, "enable_fp_fusion": True}
 
 
-def _as_python(value: object) -> object:
-    """Triton takes none of NumPy's numbers."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        return value
-    return int(value) if isinstance(value, Integral) else float(value)
-
-
 def with_copies(tensors: Sequence[Tensor | None], copy: Sequence[int]) -> tuple[Tensor | None, ...]:
     """The tensors, with those at the positions in `copy` made contiguous."""
     return tuple(t.contiguous() if t is not None and i in copy else t for i, t in enumerate(tensors))
@@ -82,8 +74,7 @@ class Launch:
         **arguments: object,
     ) -> None:
         self.kernel, self.device, self.programs, self.copy = kernel, device, programs, copy
-        names = kernel.arg_names[len(kernel.arg_names) - len(arguments) :]
-        self.arguments = tuple(_as_python(arguments[name]) for name in names)
+        self.arguments = tuple(arguments[name] for name in kernel.arg_names[len(kernel.arg_names) - len(arguments) :])
         self.options = _compiler_options(device, tiles)
         self._short_cut: ShortCut | None = None
         self._ascend_short_cut: AscendShortCut | None = None

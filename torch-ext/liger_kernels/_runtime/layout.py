@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from numbers import Integral, Real
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args, overload
 
 import torch
@@ -47,6 +48,15 @@ def layout(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
+def _without_numpy(value: object) -> object:
+    """An option or a record of them, with Python's numbers for NumPy's, which Triton does not take."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(_without_numpy, value))
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
 def planned(function: Callable[Parameters, Plan]) -> Callable[Parameters, Plan]:
     """Caches a function of layouts, options and the chip, until `forget_plans`. Layouts are passed by position."""
     hints = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
@@ -54,9 +64,9 @@ def planned(function: Callable[Parameters, Plan]) -> Callable[Parameters, Plan]:
 
     @functools.lru_cache(maxsize=4096)
     def cached(*arguments: Any, **named: Any) -> Plan:
-        pairs = zip(arguments, takes_layout, strict=False)
+        pairs = zip(map(_without_numpy, arguments), takes_layout, strict=False)
         values: Any = [Layout(*value) if is_layout and value is not None else value for value, is_layout in pairs]
-        return function(*values, **named)
+        return function(*values, **{name: _without_numpy(value) for name, value in named.items()})
 
     _clear_caches.append(cached.cache_clear)
     return cast(Callable[Parameters, Plan], cached)

@@ -39,6 +39,7 @@ from .dispatch import (
     route,
     wants_grad,
     why_intercepted,
+    why_not_operands,
     why_reference,
 )
 from .dtensors import RowShards, is_dtensor, row_shards, why_reference_on_rows
@@ -124,6 +125,7 @@ __all__ = [
     "waited",
     "wants_grad",
     "why_intercepted",
+    "why_not_operands",
     "why_reference",
     "why_reference_on_rows",
     "why_unreadable",

@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from .private import async_tensor_type, has_memory, is_batched
 
 Values = TypeVar("Values")
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, Parameter)
 
 
 def is_pending(tensor: object) -> bool:
@@ -90,15 +91,14 @@ def plain(tensor: Tensor, *, contiguous: bool = False) -> Tensor:
 
 
 def as_saved(tensors: Iterable[Tensor | None], were_contiguous: Iterable[bool]) -> tuple[Tensor | None, ...]:
-    """What saved-tensor hooks gave back, as `plain` and contiguous if it was. Most pass the test that is in line."""
-    return tuple(
-        [
-            tensor
-            if tensor is None or (type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() and not tensor.is_neg())
-            else plain(tensor, contiguous=was_contiguous)
-            for tensor, was_contiguous in zip(tensors, were_contiguous, strict=True)
-        ]
-    )
+    """What saved-tensor hooks gave back, as `plain` and contiguous if it was. A parameter has been through no hook."""
+    restored = []
+    for tensor, was_contiguous in zip(tensors, were_contiguous, strict=True):
+        if tensor is not None and type(tensor) is not Parameter:
+            if type(tensor) is not Tensor or not tensor.is_contiguous() or tensor.is_neg():
+                tensor = plain(tensor, contiguous=was_contiguous)
+        restored.append(tensor)
+    return tuple(restored)
 
 
 def _materialized(tensor: Any, contiguous: bool) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._runtime import check_shape
 from ..ops._shared.outputs import at_least_fp32
+from .arguments import renamed
 from .cross_entropy import CrossEntropyOptions, FusedOptions, Loss, Targets, head_loss, logits_loss
 from .labels import check_integers
 
@@ -50,6 +51,7 @@ def LigerForCausalLMLoss(
         raise ValueError("hidden_states and lm_head_weight must be given together, or else logits")
     if isinstance(ignore_index, Tensor) and not ignore_index.is_floating_point():
         ignore_index = int(ignore_index)
+    names = {"target": "labels" if shift_labels is None else "shift_labels"}
     if shift_labels is None:
         if labels is None:
             raise TypeError("labels must be a tensor of integers, unless shift_labels is given")
@@ -76,7 +78,7 @@ def LigerForCausalLMLoss(
     )
 
     if lm_head_weight is None:
-        return logits_loss(flat, targets, options, at_least_fp32(flat.dtype))
+        return renamed(names, logits_loss, flat, targets, options, at_least_fp32(flat.dtype))
     fused = FusedOptions(**{name: kwargs[name] for name in FusedOptions._fields if name in kwargs})
     bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
-    return head_loss(flat, lm_head_weight, bias, targets, options, fused)
+    return renamed(names, head_loss, flat, lm_head_weight, bias, targets, options, fused)

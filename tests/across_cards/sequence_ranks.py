@@ -259,7 +259,8 @@ class Case:
     def step(self, inputs, n_shares):
         """Each of `n_shares` ranks has other tokens. The result counts the kernels' launches."""
         with recording() as launches, in_step():
-            self.got = self.model(**inputs, num_items_in_batch=self.n_labels / n_shares, use_cache=False).loss
+            self.got = self.model(**inputs, num_items_in_batch=self.n_labels, use_cache=False).loss
+            self.got *= n_shares  # in place, as Trainer does
             self.got.backward()
         return collections.Counter(launches)
 

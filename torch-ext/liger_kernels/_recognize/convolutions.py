@@ -26,7 +26,7 @@ from .probe import (
     same,
 )
 
-_OPS = ("convolution", "constant_pad_nd", "_to_copy", "copy_")
+_OPS = ("convolution", "constant_pad_nd", "copy_")
 #: Its decorator only chooses between a function and the same from the causal-conv1d package.
 _CHOOSER = "transformers.integrations.hub_kernels"
 _OPTIONAL = ("bias", "activation")

@@ -12,6 +12,7 @@ from ..ops._shared.outputs import at_least_fp32
 from .arguments import renamed
 from .cross_entropy import CrossEntropyOptions, FusedOptions, Loss, Targets, head_loss, logits_loss
 from .labels import check_integers
+from .shards import local_logits, local_model
 
 #: The keyword by which a patched model gives the count of labels that it has checked on the host.
 N_LIVE = "_liger_n_live"
@@ -52,6 +53,11 @@ def LigerForCausalLMLoss(
     if isinstance(ignore_index, Tensor) and not ignore_index.is_floating_point():
         ignore_index = int(ignore_index)
     names = {"target": "labels" if shift_labels is None else "shift_labels"}
+    if lm_head_weight is None:
+        source, shard = local_logits(source, kwargs.get("shards"))
+    else:
+        bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
+        source, lm_head_weight, bias, shard = local_model(source, lm_head_weight, bias, kwargs.get("shards"))
     if shift_labels is None:
         if labels is None:
             raise TypeError("labels must be a tensor of integers, unless shift_labels is given")
@@ -59,7 +65,7 @@ def LigerForCausalLMLoss(
         shift_labels = F.pad(labels.long(), (0, 1), value=ignore_index)[..., 1:]
     else:
         _check_labels("shift_labels", shift_labels, source.shape[:-1], is_shifted_here=False)
-    classes = source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0]
+    classes = shard.words(source.shape[-1] if lm_head_weight is None else lm_head_weight.shape[0])
     if vocab_size is not None and vocab_size != classes:
         raise ValueError(f"vocab_size is {vocab_size}, but there are {classes} logits for each token")
     flat, target = source.flatten(0, -2), shift_labels.flatten().to(source.device)
@@ -78,7 +84,6 @@ def LigerForCausalLMLoss(
     )
 
     if lm_head_weight is None:
-        return renamed(names, logits_loss, flat, targets, options, at_least_fp32(flat.dtype))
+        return renamed(names, logits_loss, flat, targets, options, at_least_fp32(flat.dtype), shard)
     fused = FusedOptions(**{name: kwargs[name] for name in FusedOptions._fields if name in kwargs})
-    bias = kwargs.get("bias") if lm_head_bias is None else lm_head_bias
-    return renamed(names, head_loss, flat, lm_head_weight, bias, targets, options, fused)
+    return renamed(names, head_loss, flat, lm_head_weight, bias, targets, options, fused, shard)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from liger_kernels import _runtime as rt
 from liger_kernels.nn import distillation
 from liger_kernels.nn import divergences as lk
 
@@ -307,3 +308,40 @@ def test_bad_input_to_the_others(device):
     ]:
         with pytest.raises((TypeError, ValueError), match=f"^{name} "):
             call()
+
+
+@pytest.mark.parametrize("temperature", [1, 0.7])
+@pytest.mark.parametrize("sure_of", [0, 2])
+def test_a_kl_that_is_smaller_than_fp32_s_step_at_1(device, tiling, temperature, sure_of):
+    x = torch.tensor([[18.0 * temperature, 0, 0, 0]]).roll(sure_of)
+    target = torch.tensor([[1, *[math.exp(-17)] * 3]]).roll(sure_of)
+    want = F.kl_div((x.double() / temperature).log_softmax(1), target.double(), reduction="sum")
+    inputs = (tensor.to(device) for tensor in (x, torch.eye(4), target))
+    assert want == pytest.approx(1.70e-7, rel=0.01)
+    assert lk.liger_fused_linear_kl_div(*inputs, temperature=temperature).item() == pytest.approx(want.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_a_jsd_that_is_smaller_than_fp32_s_step_at_1(device, beta):
+    x, y, identity = torch.tensor([[18.0, 0, 0, 0]]), torch.tensor([[17.0, 0, 0, 0]]), torch.eye(4, device=device)
+    want = jsd_rows(x.double().log_softmax(1), y.double().log_softmax(1), beta)
+    got = lk.liger_fused_linear_jsd(x.to(device), identity, y.to(device), identity, None, beta)
+    assert got.item() == pytest.approx(want.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["jsd", "distillation"])
+def test_a_bf16_student_that_is_near_its_teacher(device, kernels, name):
+    """With logits in bf16, the gradients would be a tenth off."""
+    if kernels and not rt.has_wide_product(device):
+        pytest.skip("this device's matmul rounds the logits")
+    x, weight, bias, labels = torch.randn(6, 32), torch.randn(75, 32) / 2, torch.randn(75), torch.arange(6)
+    teacher = [t * (1 + 0.03 * torch.randn_like(t)) for t in (x, weight)]
+    inputs = [t.bfloat16() for t in (x, weight, *teacher)] + [labels] + [bias.bfloat16()] * (2 * (name != "jsd"))
+    exact = [t.double().requires_grad_() if t.is_floating_point() else t for t in inputs]
+    inputs = [t.to(device, copy=True).requires_grad_(i < 2) for i, t in enumerate(inputs)]
+    ours = lk.LigerFusedLinearJSD if name == "jsd" else partial(distillation.LigerFusedLinearJSDLoss, 0, 1)
+    with Watch() as watch:
+        grads = torch.autograd.grad(ours(max_bytes=FEW * 2)(*inputs), inputs[:2])
+    for got, want in zip(grads, torch.autograd.grad(distil(*exact, hard=0, soft=1), exact[:2]), strict=True):
+        assert (got.cpu() - want).norm() < 0.01 * want.norm()
+    assert max(rows for rows, width in watch.shapes if width == 75 != rows) * 75 * (4 + 4 + 2) <= FEW * 2

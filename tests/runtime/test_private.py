@@ -9,7 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -50,7 +53,7 @@ def test_each_has_a_test():
 
 def test_forward_mode():
     with forward_ad.dual_level():
-        assert private.in_forward_mode()
+        assert private.in_forward_mode() and private.is_traced_or_dual()
     assert not private.in_forward_mode()
 
 
@@ -140,7 +143,10 @@ def test_flash_attention_has_the_arguments_that_we_give(window):
     """tests/patching/test_padding.py has its values, on a GPU."""
     q, k = (torch.empty(9, heads, 16, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
     bounds = torch.empty(3, dtype=torch.int32, device="meta")
-    assert private.flash_attention(q, k, k, bounds, 8, scale=None, dropout=0.0, window=window).shape == q.shape
+    assert (
+        private.flash_attention(q, k, k, bounds, 8, scale=None, dropout=0.0, window=window, causal=True).shape
+        == q.shape
+    )
     assert private.is_builtin_attention(F.scaled_dot_product_attention) and not private.is_builtin_attention(F.linear)
 
 
@@ -183,6 +189,50 @@ def test_versions_and_views():
     before = private.version_of(x)
     assert private.version_of(x.add_(1)) > before
     assert private.is_view(x[1:]) and not private.is_view(x)
+
+
+def test_tensors_that_are_not_plain_memory():
+    x, seen = torch.ones(2, requires_grad=True), []
+    assert private.async_tensor_type() is AsyncCollectiveTensor
+    assert private.has_memory(x) and not private.has_memory(x.to_sparse())
+    assert not private.has_memory(*torch.autograd.grad(x.sgn(), x, x))
+    x.register_hook(lambda grad: seen.append(private.is_batched(grad)))
+    for is_batched in False, True:
+        torch.autograd.grad(x.sum(), x, torch.ones([3] * is_batched), is_grads_batched=is_batched)
+    assert seen == [False, True]
+
+
+def test_what_is_to_be_saved():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(len(private.to_be_saved(ctx)))
+            ctx.save_for_backward(x, None)
+            seen.append(len(private.to_be_saved(ctx)))
+            return -x
+
+    Saving.apply(x)
+    assert seen == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_tracers():
+    seen, x = [], torch.ones(2)
+
+    def noted(x):
+        seen.append(private.active_tracer())
+        assert private.is_traced_or_dual() == (seen[-1] is not None)
+        assert private.in_transform() == (seen[-1] == "a transform of torch.func")
+        return x.sum()
+
+    make_fx(noted)(x), make_fx(noted, pre_dispatch=True)(x), torch.jit.trace(noted, x, check_trace=False)
+    torch.func.grad(noted)(x)
+    for mode in FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False), torch.device("cpu"):
+        with mode:
+            noted(x)
+    assert seen == ["make_fx", "make_fx", "torch.jit.trace", "a transform of torch.func", "FakeTensorMode", None, None]
 
 
 def test_an_assertion():

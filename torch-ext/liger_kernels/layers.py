@@ -26,12 +26,13 @@ from ._recognize.choice import (
     warn_once,
 )
 from ._recognize.convolutions import ConvFormula
+from ._recognize.hooks import may_call_other_ranks
 from ._recognize.mlps import MlpFormula
 from ._recognize.norms import NormFormula
 from ._recognize.probe import original_function
 from ._recognize.rotary import TableFormula
-from ._runtime import check_choice, why_reference
-from .fused.sharded_mlp import in_shards, square_shards
+from ._runtime import check_choice, has_shape, why_reference
+from .fused.sharded_mlp import SHARDS_ON_EVERY_RANK, in_shards, square_shards
 from .losses.causal_lm import LigerForCausalLMLoss
 from .losses.cross_entropy import Loss
 from .ops.causal_conv.op import causal_conv1d_update
@@ -84,7 +85,7 @@ def _require(module: nn.Module, *attributes: str | None) -> None:
         ) from None
 
 
-def _original(module: nn.Module, *arguments: object, refused: ValueError | None = None, **named: object) -> Any:
+def _original(module: nn.Module, *arguments: object, refused: Exception | None = None, **named: object) -> Any:
     """Runs what the layer replaced. It may broadcast what our op `refused`; if not, ours is the clearer error."""
     if refused is not None and _has_no_original(module):
         raise refused
@@ -122,7 +123,9 @@ def _norm(module: nn.Module, own: NormFormula, x: Tensor, gate: Tensor | None = 
         return _original(module, *arguments)
     try:
         return norm(x, weight, options, gate=gate)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
+        if not isinstance(x, Tensor):
+            raise
         return _original(module, *arguments, refused=error)
 
 
@@ -256,7 +259,7 @@ _SWIGLU, _GEGLU = MlpFormula(fixed_activation="silu"), MlpFormula(fixed_activati
 
 def _mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     formula = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
-    if formula is None:
+    if formula is None or not (has_shape(x) or _has_no_original(module)):
         return _original(module, x)
     activation = formula.activation_of(module)
     if activation is None:
@@ -289,7 +292,9 @@ class LigerGEGLUMLP(_Layer):
 def _tiled_mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     if not isinstance(module, _Layer) and choose_mlp(type(module), own) is None:  # it may mix the tokens
         return _original(module, x)
-    if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
+    if x.dim() > 1 and may_call_other_ranks(module.children()):
+        shards = SHARDS_ON_EVERY_RANK
+    elif x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
         shards = 1
     else:  # a graph serves every length only with a fixed number of shards
         shards = 4 if torch.compiler.is_compiling() else square_shards(x)

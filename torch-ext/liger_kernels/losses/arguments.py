@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .._runtime import autocast_dtype, check_choice, check_floats, check_shape
+from .._runtime import autocast_dtype, check_choice, check_floats, check_shape, is_dtensor
 from ..ops.lm_head.chunks import MAX_BYTES, Linear, Memory
 from ..ops.token_stats.shards import WHOLE, Shard
 
@@ -27,10 +27,6 @@ def renamed(
         return check(*arguments, **named)
     except (TypeError, ValueError) as error:
         raise type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))) from None
-
-
-def is_dtensor(tensor: object) -> bool:
-    return type(tensor).__name__ == "DTensor"
 
 
 def refuse_sharded(**tensors: object) -> None:

@@ -17,6 +17,7 @@ from ..ops.lm_head.objective import MAX_BYTES
 from ..ops.lm_head.reference import Head
 from ..ops.lm_head.scores import linear_scores
 from ..ops.token_stats.reference import ENTROPY, StatsOptions
+from ..ops.token_stats.shards import WHOLE
 from .arguments import renamed
 from .grpo import MASKED, checked_completions, count_over_ranks
 from .labels import checked_ids
@@ -249,7 +250,7 @@ def fused_linear_score_centering(
     sampled, mask = renamed(names, checked_completions, _input, selected_token_ids, attention_mask, spare_positions=0)
     count, ranks = count_over_ranks((mask != 0).to(mask.dtype), num_items_in_batch)
     sampler = Sampler(sampled, advantages, sampler_token_logps, sampler_topk_ids, sampler_topk_logps)
-    model, divisor = Model(_input, _gathered(weight), _gathered(bias)), count.clamp(min=1).reshape(()) / ranks
+    model, divisor = Model(_input, _gathered(weight), _gathered(bias), WHOLE), count.clamp(min=1).reshape(()) / ranks
     terms = centered_terms(model, sampler, options, divisor, max_bytes)
     metrics = {"entropy": terms.entropy, "kl_head": terms.head_kl, "frac_masked": terms.is_dropped}
     n_live = (mask != 0).sum().clamp(min=1)

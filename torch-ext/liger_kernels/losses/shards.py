@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch.distributed as dist
 from torch import Tensor
 
-from .._runtime import ceil_div, check_count, check_floats, check_shape
+from .._runtime import ceil_div, check_count, check_floats, check_shape, is_dtensor
 from ..ops.token_stats.shards import WHOLE, Shard, shared
-from .arguments import is_dtensor, refuse_sharded
+from .arguments import refuse_sharded
 
 
 class VocabShards(NamedTuple):

@@ -248,6 +248,7 @@ def fused_ce_tvd_forward(student_logits: Tensor, teacher_logits: Tensor, target:
     """The two losses, the two log-sum-exps, and the mean under the student of the sign of its excess."""
     labels, wait = checked_pair(student_logits, teacher_logits, target, ignore_index)
     wait()
+    student_logits, teacher_logits = rt.waited((student_logits, teacher_logits))
     if rt.route(student_logits, teacher_logits) != rt.REFERENCE:
         found = ce_tvd_passes.forward(student_logits, teacher_logits, labels)
         return *ce_tvd.losses_of(found), found.student_stats[:, LSE], found.teacher_stats[:, LSE], found.mean_signs

@@ -103,6 +103,7 @@ def fused_add_rms_norm_backward(
 @torch.no_grad()
 def layer_norm_forward(X: Tensor, W: Tensor, B: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int]:
     """The result, X as rows, Mean, RSTD and two tile sizes."""
+    X, W, B = rt.waited((X, W, B))
     if rt.route(X, W, B) == rt.REFERENCE:
         y, (mean, rstd) = liger_layer_norm(X, W, B, eps), _mean_and_rstd(X, eps)
     else:
@@ -128,6 +129,7 @@ def layer_norm_backward(
     _check_rows(X.shape[:-1].numel(), Mean=Mean, RSTD=RSTD)
     if dY.numel() != X.numel() or dY.shape[-1] != X.shape[-1]:
         raise ValueError(f"dY must have the rows of X, {tuple(X.shape)}, not shape {tuple(dY.shape)}")
+    dY, X, W, B, Mean, RSTD = rt.waited((dY, X, W, B, Mean, RSTD))
     x = X.detach().reshape(dY.shape)
     wanted = NormWanted(W is not None and needs_dw is not False, B is not None and needs_db is not False)
     if rt.route(x, dY, W, B, Mean, RSTD) == rt.REFERENCE:

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._recognize.scored_tokens import LOSS_KEYWORDS
-from ..._runtime import PLAIN_TENSORS, autocast_dtype, leaves_checks_to_host
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, is_readable, leaves_checks_to_host
 from ..._runtime.private import parameters_of
 from ...losses import wrapped
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
-from ...losses.labels import EarlyLabels
+from ...losses.labels import EarlyLabels, check_integers
 from ...losses.shards import VocabShards, is_sharded_along, local
 from ..integrations.parallel_head import ParallelHead, parallel_head
 from ..record import ran, skipped
@@ -119,6 +119,7 @@ class Call:
 
     def _loss_of_chosen(self, logits: LazyLogits, labels: Tensor, keywords: Keywords) -> Tensor:
         """The tokens that the forward has left out are ignored."""
+        check_integers("labels", labels)
         tokens = logits.tokens().flatten()
         targets = torch.full(self.source.shape[:-1], keywords.get("ignore_index", -100), device=self.source.device)
         targets.view(-1)[tokens] = labels.flatten().to(targets)
@@ -167,10 +168,10 @@ class Call:
             weight: Tensor = linear.weight
             bias: Tensor | None = linear.bias
             if self.parallel:
-                if type(local(hidden)) not in PLAIN_TENSORS or not self.parallel.has_plain_shards(linear):
+                if not is_readable(local(hidden)) or not self.parallel.has_plain_shards(linear):
                     return self.parallel.logits(hidden)
                 keywords["shards"] = VocabShards(vocab_size=classes)
-            elif type(hidden) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+            elif not is_readable(hidden) or type(weight) not in PLAIN_TENSORS:
                 return nn.Linear.forward(linear, hidden)
             elif classes is not None:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]

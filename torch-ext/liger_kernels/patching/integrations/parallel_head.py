@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from ..._recognize.hooks import origin
 from ..._recognize.probe import Function, module_of_code
-from ..._runtime import PLAIN_TENSORS, private
-from ...losses.arguments import is_dtensor
+from ..._runtime import PLAIN_TENSORS, is_dtensor, private
 from ...losses.shards import is_sharded_along
 
 _OF_TRANSFORMERS = "transformers.distributed.tensor_parallel"

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._recognize.probe import Function, examine, module_of_code
-from ..._runtime import PLAIN_TENSORS, autocast_dtype, why_reference
-from ...losses.arguments import is_dtensor
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, is_dtensor, why_reference
 from ...losses.labels import early_causal_labels
 from ...losses.log_probs import linear_log_probs
 from ...losses.shards import is_sharded_along, local

@@ -44,7 +44,7 @@ def _head(model: Model, targets: Targets, max_bytes: int) -> Head:
     labels, kept = checked_labels(
         targets.ids,
         input,
-        vocabulary=model.vocabulary,
+        vocabulary=shard.words(weight.shape[0]),
         ignore_index=targets.ignore_index,
         skip_ignored=True,
         shard=shard,

@@ -109,7 +109,7 @@ def _whole_hidden(input: Any, weight: Any) -> Tensor:
 def local_model(input: Any, weight: Any, bias: Any, shards: Shards) -> Model:
     """The gradients find their way back: the whole one to `input` on every rank, and each rank's own to its shard."""
     if shards is None and not is_dtensor(weight):
-        return Model(input, weight, bias)
+        return Model(input, weight, bias, WHOLE)
     check_floats(weight=weight, bias=bias)
     check_floats(input=input)
     check_shape(weight.shape[:1], bias=bias)

@@ -77,7 +77,7 @@ def _sequences(model: Model, reference: Model | None, targets: Targets, max_byte
         logit_sums = (wide_sum(input, 1, dtype) * wide_sum(weight, 0, dtype)).sum(1)
         if bias is not None:
             logit_sums = logit_sums + input.shape[1] * bias.sum(dtype=dtype)
-    return _Sequences(head, shares, log_probs, logit_sums)
+    return _Sequences(head, shares, log_probs, logit_sums.detach())
 
 
 class _PairOptions(NamedTuple):

@@ -61,7 +61,8 @@ def reference_log_probs(model: Model, targets: Targets, options: StatsOptions, m
         raise ValueError(f"ref_input must hold {tuple(ids.shape)} tokens on {ids.device}, as _input does")
     with torch.no_grad():
         head = sequence_head(model, targets, max_bytes, input="ref_input", weight="ref_weight", bias="ref_bias")
-        return linear_stats(head, options, Memory(max_bytes))[:, LOG_PROB].reshape(ids.shape)
+        stats = linear_stats(head, options, Memory(max_bytes))
+    return stats.detach()[:, LOG_PROB].reshape(ids.shape)  # a traced graph forgets no_grad
 
 
 def constant(name: str, value: object, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:

@@ -3,6 +3,9 @@
 #: For each module of liger_kernels, the paths that take names from it.
 OFFERED = {
     "liger_kernels.nn": {
+        "megatron.cross_entropy": "LigerMegatronCrossEntropy",
+        "megatron.rms_norm": "LigerMegatronRMSNorm",
+        "megatron.swiglu": "LigerMegatronSwiGLU",
         "ops.attn_res": "LigerAttnResFunction attn_res_forward attn_res_backward",
         "ops.cross_entropy": "LigerCrossEntropyFunction",
         "ops.dyt": "LigerDyTFunction",
@@ -12,7 +15,7 @@ OFFERED = {
         "ops.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
         "ops.fused_linear_jsd": "LigerFusedLinearJSDFunction",
         "ops.fused_linear_kl_div": "LigerFusedLinearKLDivFunction",
-        "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropyFunction",
+        "ops.fused_linear_scaled_cross_entropy": "LigerFusedLinearScaledCrossEntropy*Function",
         "ops.fused_moe": "LigerFusedMoEFunction",
         "ops.fused_neighborhood_attention": "LigerFusedNeighborhoodAttentionFunction",
         "ops.geglu": "LigerGELUMulFunction",
@@ -36,6 +39,7 @@ OFFERED = {
         "ops.swiglu": "LigerSiLUMulFunction LigerFusedGateUpSiLUMulFunction",
         "ops.tiled_mlp": "LigerTiledMLPFunction apply_tiled_mlp",
         "ops.tvd": "LigerTVDLossFunction",
+        "ops.vocab_parallel_cross_entropy": "LigerVocabParallelCEFunction",
         "transformers.cross_entropy": "LigerCrossEntropyLoss",
         "transformers.dyt": "LigerDyT",
         "transformers.experimental.embedding": "LigerEmbedding",
@@ -68,6 +72,7 @@ OFFERED = {
         " LigerFusedMoEFunction",
         "transformers.tiled_mlp": "LigerTiledGEGLUMLP LigerTiledSwiGLUMLP",
         "transformers.tvd": "LigerTVDLoss",
+        "transformers.vocab_parallel_cross_entropy": "LigerVocabParallelCrossEntropy",
     },
     "liger_kernels.nn.chunked_loss": {
         "chunked_loss.cosine_similarity_loss": "LigerFusedLinearCosineSimilarity*",
@@ -81,6 +86,7 @@ OFFERED = {
         "chunked_loss.simpo_loss": "LigerFusedLinearSimPO*",
     },
     "liger_kernels.patching": {
+        "megatron.monkey_patch": "apply_liger_kernel_to_megatron",
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
         "transformers.monkey_patch": "apply_liger_kernel_to_* _apply_liger_kernel _apply_liger_kernel_to_instance"
         " MODEL_TYPE_TO_APPLY_LIGER_FN",
@@ -91,6 +97,6 @@ OFFERED = {
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    ISCorrection backends cute* cutile fsdp functional fused_* megatron moe trainer triton
-    vocab_parallel_cross_entropy env_report fixed_fused_linear_cross_entropy
+    ISCorrection backends cute* cutile fsdp functional fused_* moe trainer triton
+    env_report fixed_fused_linear_cross_entropy
 """

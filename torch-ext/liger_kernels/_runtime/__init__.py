@@ -42,6 +42,7 @@ from .dispatch import (
     why_not_operands,
     why_reference,
 )
+from .dtensors import RowShards, is_dtensor, row_shards, why_reference_on_rows
 from .functions import apply, first_order_only
 from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
@@ -50,6 +51,7 @@ from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows
 from .matmul import add_product, has_wide_product, row_alignment, wide_product, wide_sum
 from .memory import PLAIN_TENSORS, has_shape, is_readable, plain, waited, why_unreadable
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
+from .ranks import has_other_ranks, in_context_parallel
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
 __all__ = [
@@ -66,6 +68,7 @@ __all__ = [
     "Packed",
     "Pattern",
     "Route",
+    "RowShards",
     "TensorLike",
     "Tiles",
     "add_backend",
@@ -87,9 +90,12 @@ __all__ = [
     "ends_of",
     "first_order_only",
     "from_random_state",
+    "has_other_ranks",
     "has_shape",
     "has_varlen_attention",
     "has_wide_product",
+    "in_context_parallel",
+    "is_dtensor",
     "is_integer",
     "is_readable",
     "is_traced",
@@ -110,6 +116,7 @@ __all__ = [
     "reset",
     "route",
     "row_alignment",
+    "row_shards",
     "row_stride",
     "sort_ids",
     "tl",
@@ -120,6 +127,7 @@ __all__ = [
     "why_intercepted",
     "why_not_operands",
     "why_reference",
+    "why_reference_on_rows",
     "why_unreadable",
     "wide_product",
     "wide_sum",

@@ -17,7 +17,7 @@ from ..._runtime import autocast_dtype, has_shape
 from ..._runtime.private import submodules_of
 from ...ops.norm.op import norm
 from ...ops.norm.reference import Norm, NormOptions
-from ..record import ran, skipped
+from ..record import ran_on_rows, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
 
 _REFUSED = "only PyTorch takes its shapes, its tensors or its eps"
@@ -67,7 +67,7 @@ class RmsNormSwap(Swap[NormFormula]):
             x, gate = inputs if formula.gated else (inputs[0], None)
             try:
                 weight, options = formula.of(self, x.dtype, activation)
-                ran(self, kernel, x, gate, weight)
+                ran_on_rows(self, kernel, (x, gate), (weight,))
                 return norm(x, weight, options, gate=gate)
             except (TypeError, ValueError):
                 skipped(self, kernel, _REFUSED)
@@ -98,7 +98,7 @@ class LayerNormSwap(Swap[None]):
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
             try:
-                ran(self, "layer_norm", input, self.weight)
+                ran_on_rows(self, "layer_norm", (input,), (self.weight,))
                 return norm(input, self.weight, _layer_norm_options(self, input, input.dtype), bias=self.bias)
             except (TypeError, ValueError):
                 skipped(self, "layer_norm", _REFUSED)

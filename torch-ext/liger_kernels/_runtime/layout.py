@@ -48,10 +48,11 @@ def layout(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
-def _without_numpy(value: object) -> object:
+def _without_numpy(value: Any) -> Any:
     """An option or a record of them, with Python's numbers for NumPy's, which Triton does not take."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*map(_without_numpy, value))
+        record: Any = type(value)
+        return record(*map(_without_numpy, value))
     if isinstance(value, bool) or not isinstance(value, Real):
         return value
     return int(value) if isinstance(value, Integral) else float(value)

@@ -28,7 +28,8 @@ def is_pending(tensor: object) -> bool:
 
 
 def any_pending(values: Iterable[object]) -> bool:
-    return async_tensor_type() in map(type, values)
+    kinds: Iterable[object] = map(type, values)
+    return async_tensor_type() in kinds
 
 
 def is_readable(value: object) -> bool:

@@ -10,7 +10,6 @@ import torch
 from .layout import Layout, TensorLike
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_NUMBERS: tuple[type, ...] = (int, float, Real)
 
 
 def not_a_tensor(name: str, value: object) -> TypeError:
@@ -71,11 +70,10 @@ def check_count(name: str, value: object, *, least: int = 1) -> int:
     return int(value)
 
 
-def check_number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, closed: bool = True
-) -> None:
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, closed: bool = True) -> None:
     """A tensor will not do: a number is fixed in a cached plan, where it gets neither updates nor a gradient."""
-    if not isinstance(value, _NUMBERS):
+    is_number = isinstance(value, (int, float, Real))
+    if not is_number:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (low <= value <= high and -math.inf < value < math.inf) or (value == low and not closed):
         opening, closing = "[" if closed and low > -math.inf else "(", "]" if high < math.inf else ")"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 
@@ -70,11 +70,10 @@ def check_count(name: str, value: object, *, least: int = 1) -> int:
     return int(value)
 
 
-def check_number(
-    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, closed: bool = True
-) -> None:
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, closed: bool = True) -> None:
     """A tensor will not do: a number is fixed in a cached plan, where it gets neither updates nor a gradient."""
-    if not isinstance(value, (int, float, Real)):
+    is_number = isinstance(value, (int, float, Real))
+    if not is_number:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (low <= value <= high and -math.inf < value < math.inf) or (value == low and not closed):
         opening, closing = "[" if closed and low > -math.inf else "(", "]" if high < math.inf else ")"

@@ -79,7 +79,7 @@ def _sequences(model: Model, reference: Model | None, targets: Targets, max_byte
         logit_sums = (wide_sum(input, 1, dtype) * wide_sum(weight, 0, dtype)).sum(1)
         if bias is not None:
             logit_sums = logit_sums + input.shape[1] * bias.sum(dtype=dtype)
-    return _Sequences(head, shares, log_probs, summed(logit_sums, shard))
+    return _Sequences(head, shares, log_probs, summed(logit_sums.detach(), shard))
 
 
 class _PairOptions(NamedTuple):

@@ -11,6 +11,8 @@ from .arguments import (
     check_floats,
     check_number,
     check_shape,
+    is_integer,
+    not_a_tensor,
     require,
 )
 from .contract import Context, add_backend, keep_absent_grads, op_pass, remove_backend
@@ -31,22 +33,25 @@ from .device import (
 from .dispatch import (
     AUTOGRAD,
     DIRECT,
-    PLAIN_TENSORS,
     REFERENCE,
     Route,
-    apply,
-    first_order_only,
+    is_traced,
     route,
     wants_grad,
     why_intercepted,
+    why_not_operands,
     why_reference,
 )
+from .dtensors import RowShards, is_dtensor, row_shards, why_reference_on_rows
+from .functions import apply, first_order_only
 from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
-from .matmul import add_product, row_alignment, wide_sum
+from .matmul import add_product, has_wide_product, row_alignment, wide_product, wide_sum
+from .memory import PLAIN_TENSORS, has_shape, is_readable, plain, waited, why_unreadable
 from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
+from .ranks import has_other_ranks, in_context_parallel
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
 __all__ = [
@@ -63,6 +68,7 @@ __all__ = [
     "Packed",
     "Pattern",
     "Route",
+    "RowShards",
     "TensorLike",
     "Tiles",
     "add_backend",
@@ -84,13 +90,23 @@ __all__ = [
     "ends_of",
     "first_order_only",
     "from_random_state",
+    "has_other_ranks",
+    "has_shape",
     "has_varlen_attention",
+    "has_wide_product",
+    "in_context_parallel",
+    "is_dtensor",
+    "is_integer",
+    "is_readable",
+    "is_traced",
     "jit",
     "keep_absent_grads",
     "layout",
     "leaves_checks_to_host",
     "may_wait",
+    "not_a_tensor",
     "op_pass",
+    "plain",
     "plan_tiles",
     "planned",
     "positions",
@@ -101,14 +117,20 @@ __all__ = [
     "reset",
     "route",
     "row_alignment",
+    "row_shards",
     "row_stride",
     "sort_ids",
     "tl",
     "uneven_rows",
     "varlen_attention",
+    "waited",
     "wants_grad",
     "why_intercepted",
+    "why_not_operands",
     "why_reference",
+    "why_reference_on_rows",
+    "why_unreadable",
+    "wide_product",
     "wide_sum",
     "widest_itemsize",
     "with_copies",

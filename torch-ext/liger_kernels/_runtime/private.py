@@ -4,9 +4,11 @@ tests/runtime/test_private.py tests each, and fails if another file uses one. Ho
 too, though its names are not: short_cut.py and ascend_short_cut.py have that for each release.
 """
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +35,11 @@ def apply_directly(function: Any, arguments: Sequence[object]) -> Any:
     if torch._C._are_functorch_transforms_active():
         return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)
+
+
+def to_be_saved(ctx: Any) -> Sequence[Tensor | None]:
+    """In a Function's forward: what it gave `save_for_backward`."""
+    return ctx.to_save or ()
 
 
 def in_backward() -> bool:
@@ -91,6 +98,40 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+# Tracers
+
+# Bound once, since every call of an op asks.
+_n_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_has_transforms = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+def in_transform() -> bool:
+    """Under one of torch.func, such as `grad` or `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def active_tracer() -> str | None:
+    """The name of one that would not see a kernel, or that holds no memory for it. torch.compile is not among them."""
+    if _n_dispatch_modes() or _has_function_modes():
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._get_dispatch_mode(keys.PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY):
+            return "make_fx"
+        if torch._C._get_dispatch_mode(keys.FAKE):
+            return "FakeTensorMode"
+    if _has_transforms():
+        return "a transform of torch.func"
+    return "torch.jit.trace" if _is_jit_tracing() else None
+
+
+def is_traced_or_dual() -> bool:
+    """`active_tracer() or in_forward_mode()` as one call, for the path that bounds a decoding step."""
+    if _n_dispatch_modes() or _has_function_modes():
+        return active_tracer() is not None or in_forward_mode()
+    return _has_transforms() or _is_jit_tracing() or forward_ad._current_level >= 0
+
+
 # Tensors
 
 #: What `Tensor.to` and `reshape` and `F.rms_norm` become for a dispatch mode.
@@ -104,6 +145,21 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 def tensor_without_data(cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a subclass that claims a device, and holds no memory there."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def async_tensor_type() -> type | None:
+    """`AsyncCollectiveTensor`, or None while nobody has imported it, which takes long and fails in some builds."""
+    return getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Not if it is sparse or batched, or the zeros that autograd gives as the gradient of `sgn`."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As the gradients are under `is_grads_batched=True`, which is no transform of torch.func."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -124,6 +180,8 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """The only assertion for which the host does not wait."""
+    if in_transform():  # vmap has no rule for it
+        condition = torch.func.debug_unwrap(condition).all()
     torch._assert_async(condition, message)
 
 
@@ -276,3 +334,38 @@ def wrap_tensor_patch(wrap: Callable[[Any], object]) -> None:
     """Replaces the function that gives `tl.tensor` its conversions to Python's numbers."""
     interpreter: Any = import_module("triton.runtime.interpreter")
     interpreter._patch_lang_tensor = wrap(interpreter._patch_lang_tensor)
+
+
+def all_gather(values: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
+    """Along the first axis. These collectives take a group's name, and can be traced. Only the stream waits."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(values, ranks, group))
+
+
+def all_reduce(values: torch.Tensor, group: str) -> torch.Tensor:
+    """The sum, which overwrites `values` unless the call is traced."""
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor((ops.all_reduce if torch.compiler.is_compiling() else ops.all_reduce_)(values, "sum", group))
+
+
+class ColwiseHooks(NamedTuple):
+    mesh: Any
+    input_placement: Any
+    output_placement: Any
+    is_output_local: bool
+
+
+def colwise_hooks(closures: Sequence[Mapping[str, Any]]) -> ColwiseHooks | None:
+    """The settings of torch's `ColwiseParallel`, from what a module's hooks hold, if these are its two and no more."""
+    from torch.distributed.tensor.parallel import ColwiseParallel
+
+    if len(closures) != 2:
+        return None
+    before, after = closures[0].get("input_fn"), closures[1].get("output_fn")
+    if not (isinstance(before, partial) and before.func is ColwiseParallel._prepare_input_fn):
+        return None
+    if not (isinstance(after, partial) and after.func is ColwiseParallel._prepare_output_fn):
+        return None
+    (input_placement,), _ = before.args
+    (output_placement,), is_output_local = after.args
+    return ColwiseHooks(closures[0]["device_mesh"], input_placement, output_placement, is_output_local)

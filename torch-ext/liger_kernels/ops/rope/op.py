@@ -76,7 +76,9 @@ def promoted(dtype: torch.dtype, cos: Tensor, sin: Tensor) -> torch.dtype:
 
 def _require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
-        if not isinstance(value, Tensor) or value.dim() == 0:
+        if not isinstance(value, Tensor):
+            raise rt.not_a_tensor(name, value)
+        if value.dim() == 0:
             raise TypeError(f"{name} must be a tensor with at least one axis, not {value!r}")
 
 
@@ -85,9 +87,10 @@ def batched_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     all_tensors = (
         isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)
     )
-    if not (all_tensors and cos.dim()):
+    rank = cos.dim() if all_tensors else 0
+    if not rank:
         _require_tensors(q=q, k=k, cos=cos, sin=sin)
-    return (cos[None], sin[None]) if cos.dim() == 2 and q.dim() == 4 else (cos, sin)
+    return (cos[None], sin[None]) if rank == 2 and q.dim() == 4 else (cos, sin)
 
 
 def rope(

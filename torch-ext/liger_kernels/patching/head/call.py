@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._recognize.scored_tokens import LOSS_KEYWORDS
-from ..._runtime import PLAIN_TENSORS, autocast_dtype, leaves_checks_to_host
+from ..._runtime import PLAIN_TENSORS, autocast_dtype, is_readable, leaves_checks_to_host
 from ..._runtime.private import parameters_of
+from ...losses import wrapped
 from ...losses.causal_lm import N_LIVE, LigerForCausalLMLoss
 from ...losses.cross_entropy import Loss
-from ...losses.labels import EarlyLabels
+from ...losses.labels import EarlyLabels, check_integers
+from ...losses.shards import VocabShards, is_sharded_along, local
+from ..integrations.parallel_head import ParallelHead, parallel_head
 from ..record import ran, skipped
 from .deferred import deferred_linear
 from .lazy_logits import LazyLogits
@@ -32,7 +35,8 @@ Keywords = dict[str, Any]
 def say_unfused(model: nn.Module, reason: str) -> None:
     skipped(model, FUSED, reason)
     if not torch.compiler.is_compiling():
-        warnings.warn(f"The loss is computed from all the logits, without fusing: {reason}.", stacklevel=1)
+        message = f"The loss is computed from all the logits, without fusing: {reason}."
+        warnings.warn(message + wrapped.note_on_missed_wrapper(), stacklevel=1)
 
 
 class Call:
@@ -48,15 +52,22 @@ class Call:
         self.model, self.head, self.keywords, self.defer = model, head, keywords, defer
         self.metrics: dict[str, Tensor] = {}
         self.linear: nn.Linear | None = None
+        self.parallel: ParallelHead | None = None
         self.early_labels = labels
         self.took_loss = self.was_read = False
         found = linear_of(head) if fuse else None
         if isinstance(found, str):
             say_unfused(model, found)
-        else:
-            self.linear = found
+        elif found is not None:
+            parallel = parallel_head(found)
+            if parallel and defer:  # to read deferred logits on one rank alone would wait for the others for ever
+                say_unfused(model, "a tensor-parallel head gathers its logits unless the call has skip_logits=True")
+            else:
+                self.linear, self.parallel = found, parallel
 
     def lm_head(self, hidden: Tensor) -> LazyLogits:
+        if self.parallel:
+            hidden = self.parallel.whole_input(hidden)
         self.source: Tensor = hidden if self.linear is not None else self.head(hidden)
         if self.linear is None:
             self.classes = self.source.shape[-1]
@@ -108,6 +119,7 @@ class Call:
 
     def _loss_of_chosen(self, logits: LazyLogits, labels: Tensor, keywords: Keywords) -> Tensor:
         """The tokens that the forward has left out are ignored."""
+        check_integers("labels", labels)
         tokens = logits.tokens().flatten()
         targets = torch.full(self.source.shape[:-1], keywords.get("ignore_index", -100), device=self.source.device)
         targets.view(-1)[tokens] = labels.flatten().to(targets)
@@ -155,13 +167,17 @@ class Call:
         def compute(hidden: Tensor) -> Any:
             weight: Tensor = linear.weight
             bias: Tensor | None = linear.bias
-            if type(hidden) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+            if self.parallel:
+                if not is_readable(local(hidden)) or not self.parallel.has_plain_shards(linear):
+                    return self.parallel.logits(hidden)
+                keywords["shards"] = VocabShards(vocab_size=classes)
+            elif not is_readable(hidden) or type(weight) not in PLAIN_TENSORS:
                 return F.linear(hidden, weight, bias)
-            if classes is not None:
+            elif classes is not None:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]
-            keywords.update(self._without_waiting(labels, keywords, weight.shape[0]))
+            keywords.update(self._without_waiting(labels, keywords, classes or weight.shape[0]))
             self.is_fused = True
-            ran(self.model, FUSED, hidden, weight)
+            ran(self.model, FUSED, local(hidden), local(weight))
             head: Keywords = {"hidden_states": hidden, "lm_head_weight": weight, "lm_head_bias": bias}
             loss = self._noted(LigerForCausalLMLoss(None, labels, vocab_size, **head, **keywords))
             if not self.defer:
@@ -170,7 +186,7 @@ class Call:
             return loss, deferred_linear(hidden, weight, bias, weight_stays=_weight_stays(linear, weight))
 
         self.is_fused = False
-        result = with_whole_weight(self.head, linear, self.source, compute)
+        result = with_whole_weight(self.head, linear, self.source, compute, self.parallel)
         if not self.is_fused:
             say_unfused(self.model, "lm_head's weight or input is a tensor subclass")
             self.source, self.linear = result, None
@@ -186,8 +202,8 @@ class Call:
             if not any(keywords.get(name) for name in OUR_KEYWORDS):
                 skipped(self.model, UNFUSED, "the logits are a DTensor")
                 return self.model.loss_function(logits, labels, logits.shape[-1], **keywords)
-            logits = logits.full_tensor()
-        ran(self.model, UNFUSED, logits)
+            logits = logits if is_sharded_along(logits, -1) else logits.full_tensor()
+        ran(self.model, UNFUSED, local(logits))
         return self._noted(LigerForCausalLMLoss(logits, labels, None, **keywords))
 
     def _noted(self, result: Loss) -> Tensor:

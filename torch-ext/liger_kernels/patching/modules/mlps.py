@@ -11,10 +11,11 @@ from ..._recognize.adapters import is_adapted
 from ..._recognize.linears import fusable_mlp, fusable_projection
 from ..._recognize.mlps import LINEAR_NAMES, MlpFormula, examine_mlp
 from ..._recognize.probe import Function, ModuleClass
+from ..._runtime import has_shape
 from ..._runtime.private import parameters_of, submodules_of
 from ...fused.gated_mlp import MLP, gated_mlp
 from ...ops.glu.op import activated, glu
-from ..record import LORA, ran, skipped
+from ..record import LORA, ran_on_rows, skipped
 from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
 from .experts import find_experts
 
@@ -57,7 +58,7 @@ class MlpSwap(Swap[MlpFormula]):
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
             activation = formula.activation_of(self)
-            if named or len(inputs) != 1 or activation is None or base.forward is not plain:
+            if named or len(inputs) != 1 or not has_shape(inputs[0]) or activation is None or base.forward is not plain:
                 skipped(self, "glu", OTHER_CALL if activation else "its activation has a hook or no kernel")
                 return base.forward(self, *inputs, **named)
             (x,) = inputs
@@ -68,13 +69,13 @@ class MlpSwap(Swap[MlpFormula]):
             if fuse:
                 mlp = _for_node(self, formula, activation)
                 if not isinstance(mlp, str):
-                    ran(self, "glu", x)
+                    ran_on_rows(self, "glu", (x,))
                     return gated_mlp(x, mlp)
                 if any(part is not None and is_adapted(part) for part in parts.values()):
                     skipped(self, LORA, mlp)
             first, down = formula.linears
             gate, up = parts[first[0]](x), None if formula.packed else parts[first[1]](x)
-            ran(self, "glu", gate, up)
+            ran_on_rows(self, "glu", (gate, up), elementwise=not formula.packed)
             return parts[down](glu(gate, up, activation=activation, limit=_limit_of(self, formula)))
 
         return {"forward": forward}
@@ -91,10 +92,10 @@ class ReluSquaredSwap(Swap[None]):
         plain = base.forward
 
         def forward(self: nn.Module, input: Tensor) -> Tensor:
-            if base.forward is not plain or not input.dim():
+            if base.forward is not plain or not has_shape(input) or not input.dim():
                 skipped(self, "relu_squared", OTHER_CALL)
                 return base.forward(self, input)
-            ran(self, "relu_squared", input)
+            ran_on_rows(self, "relu_squared", (input,), elementwise=True)
             return activated(input, "relu2")
 
         return {"forward": forward}

@@ -277,6 +277,21 @@ def test_what_only_feeds_a_detached_output_has_no_gradient(device, name, part):
     assert_same_step(ours, plain, batch(device=device))
 
 
+class Blocks(torch.autograd.Function):
+    """Unlike `detach`, it leaves its input in the graph, whose nodes then run without a gradient."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_function_that_gives_no_gradient_leaves_none_behind_it(device, name):
+    plain, ours = pair(name, device, experts=None)
+    for model in (plain, ours):
+        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: Blocks.apply(output))
+    assert_same_step(ours, plain, batch(device=device))
+
+
 @pytest.mark.parametrize("adapted", [False, True])
 def test_a_fused_mlp_whose_output_is_detached_has_no_gradient(device, adapted):
     plain, ours = lora_pair("gemma2", device) if adapted else pair("gemma2", device)

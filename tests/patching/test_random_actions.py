@@ -181,7 +181,7 @@ def assert_alike(ours, plain, inputs, launches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES + MORE_FAMILIES * bool(N_SEEDS))
-@pytest.mark.parametrize("seed", range(N_SEEDS or 1))
+@pytest.mark.parametrize("seed", range(N_SEEDS) or [2])  # with this one, the four families meet every action
 def test_a_patched_model_follows_the_plain_one(device, launches, name, seed):
     rng, model = random.Random(f"{name} {seed}"), build(name, device, experts=None)
     plain, ours = Subject(model, is_ours=False), Subject(copy.deepcopy(model), is_ours=True, is_patched=True)

@@ -15,7 +15,7 @@ from .arguments import (
     not_a_tensor,
     require,
 )
-from .contract import Context, add_backend, keep_absent_grads, op_pass, remove_backend
+from .contract import Context, add_backend, op_pass, remove_backend
 from .device import (
     Chip,
     autocast_dtype,
@@ -43,7 +43,7 @@ from .dispatch import (
     why_reference,
 )
 from .dtensors import RowShards, is_dtensor, row_shards, why_reference_on_rows
-from .functions import apply, first_order_only
+from .functions import apply, first_order_only, keep_absent_grads
 from .integers import ends_of, positions, sort_ids
 from .language import jit, tl
 from .launch import Launch, with_copies

@@ -30,12 +30,6 @@ class Context(Protocol[State]):
     def set_materialize_grads(self, value: bool) -> None: ...
 
 
-def keep_absent_grads(ctx: Context[Any]) -> None:
-    """The backward then gets None for an output that nothing used. An optimizer takes a gradient of zeros as a step."""
-    if not is_dynamo_compiling():
-        ctx.set_materialize_grads(False)
-
-
 def op_pass(
     name: str, *, outputs: Callable[..., object]
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:

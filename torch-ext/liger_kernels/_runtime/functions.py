@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .contract import Context
 from .memory import any_pending, as_saved, plain, waited
 from .private import active_tracer, apply_directly, to_be_saved
 
@@ -53,14 +54,27 @@ def _guarded(function: Any) -> type[torch.autograd.Function]:
     def forward(ctx: Any, *arguments: object) -> object:
         outputs = own_forward(ctx, *arguments)
         ctx.were_contiguous = [tensor is None or tensor.is_contiguous() for tensor in to_be_saved(ctx)]
+        if isinstance(outputs, Tensor):
+            ctx.set_materialize_grads(False)
         return outputs
 
     def backward(ctx: Any, *grads: Tensor | None) -> object:
         if tracer := active_tracer():
             raise RuntimeError(f"{tracer} cannot see a backward whose forward ran on kernels: run both under it")
+        if grads[0] is None and all(grad is None for grad in grads):  # nothing has used what it gave
+            return (None,) * len(ctx.needs_input_grad)
         return own_backward(_BackwardContext(ctx), *[None if grad is None else plain(grad) for grad in grads])
 
     return type(function.__name__, (function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+
+
+def keep_absent_grads(ctx: Context[Any]) -> None:
+    """The backward then gets None for an output that nothing used, though never for all of them.
+
+    With zeros instead, the weights behind that output would get a gradient, and an optimizer would decay them.
+    """
+    if not is_dynamo_compiling():
+        ctx.set_materialize_grads(False)
 
 
 def first_order_only(name: str) -> None:

@@ -70,7 +70,6 @@ def _tensors_of(record: tuple[Any, ...]) -> list[Tensor | None]:
 class _State(NamedTuple):
     node: Node[Any, Any]
     input_names: tuple[str, ...]
-    n_tensors: int  #: among the inputs
     saved_record: Callable[..., NamedTuple]
     #: For each of its fields, what takes that from the saved tensors.
     builders: list[Callable[[Iterator[Any]], object]]
@@ -79,7 +78,7 @@ class _State(NamedTuple):
 class _Flattened(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: rt.Context[_State], node: Node[Any, Any], inputs: NamedTuple, late: list[Late], *flat: Tensor | None
+        ctx: rt.Context[_State], node: Node[Any, Any], inputs: NamedTuple, late: list[Late], *_: Tensor | None
     ) -> object:
         outputs, saved = node.forward(inputs)
         if isinstance(outputs, Late):
@@ -87,20 +86,17 @@ class _Flattened(torch.autograd.Function):
             outputs = (outputs.output, *outputs.others) if outputs.others else outputs.output
         ctx.save_for_backward(*_tensors_of(saved))
         builders = [next if field is None or isinstance(field, Tensor) else field.builder() for field in saved]
-        ctx.state = _State(node, inputs._fields, len(flat), type(saved), builders)
+        ctx.state = _State(node, inputs._fields, type(saved), builders)
         rt.keep_absent_grads(ctx)
         return outputs
 
     @staticmethod
     def backward(ctx: rt.Context[_State], *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         rt.first_order_only("a fused layer")
-        state = ctx.state
-        flat: list[Tensor | None] = [None, None, None]  # for the arguments before the tensors
-        if output_grads[0] is None and all(grad is None for grad in output_grads):
-            return (*flat, *[None] * state.n_tensors)
-        tensors = iter(ctx.saved_tensors)
+        state, tensors = ctx.state, iter(ctx.saved_tensors)
         saved = state.saved_record(*[build(tensors) for build in state.builders])
         grads = state.node.backward(saved, output_grads)
+        flat: list[Tensor | None] = [None, None, None]  # for the arguments before the tensors
         for name in state.input_names:
             grad = getattr(grads, name)
             flat += (grad,) if grad is None or isinstance(grad, Tensor) else grad

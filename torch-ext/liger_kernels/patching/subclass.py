@@ -150,7 +150,8 @@ def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Fact
     }
     if hasattr(base, "kernel_layer_name"):
         namespace["__setattr__"] = __setattr__
-    return _metaclass(type(base))(base.__name__, (base,), namespace | attributes)
+    of_base: Any = type(base)
+    return _metaclass(of_base)(base.__name__, (base,), namespace | attributes)
 
 
 def _patched_class(base: ModuleClass, swap: Swap[Any]) -> ModuleClass:

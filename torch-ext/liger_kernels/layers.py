@@ -28,6 +28,7 @@ from ._recognize.choice import (
 from ._recognize.convolutions import ConvFormula
 from ._recognize.mlps import MlpFormula
 from ._recognize.norms import NormFormula
+from ._recognize.premises import has_own
 from ._recognize.probe import original_function
 from ._recognize.rotary import TableFormula
 from ._runtime import check_choice, why_reference
@@ -105,7 +106,7 @@ _GATED_NORM = NormFormula("variance_epsilon", gated=True, activation_name="activ
 def _norm(module: nn.Module, own: NormFormula, x: Tensor, gate: Tensor | None = None) -> Tensor:
     formula = own if isinstance(module, _Layer) else choose_norm(type(module), own)
     arguments = (x,) if gate is None else (x, gate)
-    if formula is None:
+    if formula is None or (formula.methods and has_own(module, formula.methods)):
         return _original(module, *arguments)
     try:
         key = getattr(module, formula.activation_name) if formula.activation_name else "silu"
@@ -256,7 +257,7 @@ _SWIGLU, _GEGLU = MlpFormula(fixed_activation="silu"), MlpFormula(fixed_activati
 
 def _mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
     formula = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
-    if formula is None:
+    if formula is None or (formula.methods and has_own(module, formula.methods)):
         return _original(module, x)
     activation = formula.activation_of(module)
     if activation is None:
@@ -287,7 +288,8 @@ class LigerGEGLUMLP(_Layer):
 
 
 def _tiled_mlp(module: Any, x: Tensor, own: MlpFormula) -> Tensor:
-    if not isinstance(module, _Layer) and choose_mlp(type(module), own) is None:  # it may mix the tokens
+    formula = own if isinstance(module, _Layer) else choose_mlp(type(module), own)
+    if formula is None or has_own(module, formula.methods):  # it may mix the tokens
         return _original(module, x)
     if x.dim() < 2 or x.shape[-2] <= x.shape[-1]:
         shards = 1

@@ -1,8 +1,8 @@
 """What someone else's module computes. Nothing here changes a module.
 
 There are two ways to know. probe.py runs code on small CPU tensors. source.py gives a function's syntax tree, if that
-is the code that runs, and syntax.py has the questions that all its readers share. The other files each answer for one
-thing, with a record or with the reason why not:
+is the code that runs, and syntax.py has the questions that all its readers share. premises.py tells when an answer has
+lapsed. The other files each answer for one thing, with a record or with the reason why not:
 
 - a formula: norms, rotary, activations, mlps, linears, adapters, convolutions, latent_keys, hyper_connections
 - experts: gates, expert_weights, dense_experts

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from .._runtime.private import is_bare
 from ..ops._shared.activations import ACTIVATIONS
 from .hooks import is_watched
+from .premises import is_as_shipped
 from .probe import (
     OTHER_DTYPE,
+    SCALES,
     ModuleClass,
     UnknownForward,
     home_of,
@@ -44,7 +46,7 @@ ACTIVATION_KEYS = {name: name for name in ("silu", "gelu", "quick_gelu", "sigmoi
 def _probe(cls: ModuleClass) -> str | None:
     function = original_function(cls)
     module_name, class_name = home_of(function or cls.forward)
-    if module_name in _KNOWN_MODULES and class_name in _KNOWN_CLASSES:
+    if module_name in _KNOWN_MODULES and class_name in _KNOWN_CLASSES and is_as_shipped(function or cls):
         return _KNOWN_CLASSES[class_name]
 
     def trial(x: Tensor) -> Tensor:
@@ -52,8 +54,8 @@ def _probe(cls: ModuleClass) -> str | None:
 
     if trial(noise(2, 8, dtype=torch.bfloat16)).dtype != torch.bfloat16:
         raise UnknownForward(OTHER_DTYPE)
-    x = noise(3, 5, 16)
-    return next((name for name, formula in ACTIVATIONS.items() if same(trial(x), formula(x), x)), None)
+    inputs = [noise(3, 5, 16, scale=scale) for scale in SCALES]
+    return next((name for name, f in ACTIVATIONS.items() if all(same(trial(x), f(x), x) for x in inputs)), None)
 
 
 examine_activation = once_for_each_class(_probe)
@@ -66,11 +68,11 @@ def _has_unknown_forward(module: nn.Module) -> bool:
 
 
 def activation_of(function: object) -> str | None:
-    """For an activation module of torch or transformers, if nobody has hooked it."""
+    """For an activation module of torch or transformers, if nobody has hooked or changed it."""
     if function is nn.functional.silu:
-        return "silu"
+        return "silu" if is_as_shipped(function) else None
     cls = type(function)
-    if cls.__module__ not in _KNOWN_MODULES or not isinstance(function, nn.Module):
+    if cls.__module__ not in _KNOWN_MODULES or not isinstance(function, nn.Module) or not is_as_shipped(cls):
         return None
     if not is_bare(function) and (is_watched(function) or _has_unknown_forward(function)):
         return None

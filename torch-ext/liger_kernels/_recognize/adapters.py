@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._runtime import private
 from ..fused.four_bit import Quantized
 from .hooks import attachment
-from .probe import ModuleClass, module_of_code, noise, once_for_each_class, same, stand_in
+from .probe import SCALES, ModuleClass, module_of_code, noise, once_for_each_class, same, stand_in
 
 LORA = "peft.tuners.lora.layer", "Linear"
 LORA_OF_FOUR_BIT = "peft.tuners.lora.bnb", "Linear4bit"
@@ -26,9 +26,9 @@ class ActiveAdapter(NamedTuple):
     dropout: float
 
 
-def _probe(cls: ModuleClass) -> bool | None:
+def _is_lora(cls: ModuleClass, size: float) -> bool:
     """Two adapters and a name that the layer lacks, in each state. A PEFT that reads anything new is declined."""
-    x, weight, mask = noise(2, 3, 8), noise(5, 8, seed=1), noise(2, 3, 8, seed=2)
+    x, weight, mask = noise(2, 3, 8, scale=size), noise(5, 8, seed=1), noise(2, 3, 8, seed=2)
     a_of, b_of = (
         {"p": noise(2, 8, seed=3), "q": noise(3, 8, seed=4)},
         {"p": noise(5, 2, seed=5), "q": noise(5, 3, seed=6)},
@@ -59,15 +59,14 @@ def _probe(cls: ModuleClass) -> bool | None:
 
     plain = x @ weight.T
     adapted = plain + sum(scale * (x * mask) @ a_of[name].T @ b_of[name].T for name, scale in scaling.items())
-    agrees = (
+    return (
         same(result(disabled=False, merged=False), adapted, x, weight, *a_of.values(), *b_of.values())
         and same(result(disabled=True, merged=False), plain, x, weight)
         and same(result(disabled=False, merged=True), plain, x, weight)
     )
-    return agrees or None
 
 
-_examine_lora = once_for_each_class(_probe)
+_examine_lora = once_for_each_class(lambda cls: all(_is_lora(cls, scale) for scale in SCALES) or None)
 
 
 def is_adapted(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._runtime.private import submodules_of
 from .adapters import is_linear
+from .premises import Premises, premises_of
 from .source import exact_tree
 from .syntax import as_question, binds, is_setting, part_call, statements, variables
 
@@ -30,6 +31,7 @@ class Masking(NamedTuple):
 
     name: str
     function: object
+    premises: Premises
 
 
 @dataclass(eq=False)
@@ -101,7 +103,7 @@ def _masking(statement: ast.stmt, own: str, namespace: Mapping[str, object]) -> 
     match statement:
         case ast.Assign([ast.Name(target)], ast.Call(ast.Name(name), [ast.Name(x), ast.Name(mask)], []) as call):
             if target == x == own != mask and _scales_tokens(namespace.get(name)):
-                return call, Masking(name, namespace[name])
+                return call, Masking(name, namespace[name], premises_of(namespace[name]))
     return None
 
 

@@ -4,7 +4,6 @@ or None, which stands for the class's forward as it is written.
 torch.compile calls the marked functions while it traces and keeps their results, so a warning breaks no graph.
 """
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from .linears import examine_linear
 from .mlps import MlpFormula, examine_mlp
 from .norms import NormFormula, examine_norm
 from .placeholders import is_placeholder
+from .premises import is_as_shipped, verdict
 from .probe import Finding, Formula, Function, ModuleClass, home_of, written_forward
 from .rotary import TableFormula, examine_rotary
 
@@ -27,7 +27,6 @@ _KNOWN_LOSSES = (
     (f"{_PACKAGE}.losses.causal_lm", "LigerForCausalLMLoss"),
 )
 _PLACEHOLDER: Finding[Any] = Finding(None, "it is a placeholder")
-_findings: dict[tuple[object, ...], Finding[Any]] = {}
 _warned: set[type] = set()
 
 
@@ -52,11 +51,13 @@ def name_of(cls: ModuleClass) -> str:
     return f"{cls.__name__}.forward" if function is cls.forward else function.__name__
 
 
+@verdict
+def _finding(cls: ModuleClass, examine: Callable[[ModuleClass], Finding[Formula]]) -> Finding[Formula]:
+    return _PLACEHOLDER if is_placeholder(written_forward(cls)) else examine(cls)
+
+
 def _choose(examine: Callable[[ModuleClass], Finding[Formula]], cls: ModuleClass, own: Formula) -> Formula | None:
-    key = examine, cls, cls.forward  # a class may be given another forward
-    finding = _findings.get(key)
-    if finding is None:
-        finding = _findings[key] = _PLACEHOLDER if holds_a_place(cls) else examine(cls)
+    finding = _finding(cls, examine)
     if finding is _PLACEHOLDER:
         return own
     if finding.formula is None:
@@ -75,7 +76,7 @@ def choose_rotary(cls: ModuleClass, own: TableFormula) -> TableFormula | None:
     return _with_default_axis_of(written_forward(cls), own) if formula is own else formula
 
 
-@functools.cache
+@verdict
 def _with_default_axis_of(function: Function, formula: TableFormula) -> TableFormula:
     """A placeholder's callers rely on the `unsqueeze_dim` in its signature."""
     parameter = inspect.signature(function).parameters.get("unsqueeze_dim")
@@ -117,7 +118,7 @@ def may_replace_linear(cls: ModuleClass) -> bool:
 
 def _examine_loss(cls: ModuleClass) -> Finding[str]:
     """A loss has special cases, such as ignored labels, so no trial could prove two the same."""
-    if home_of(written_forward(cls)) in _KNOWN_LOSSES:
+    if home_of(written_forward(cls)) in _KNOWN_LOSSES and is_as_shipped(cls):
         return Finding("causal")
     return Finding(None, "it is not transformers' ForCausalLMLoss, and a trial cannot prove two losses the same")
 

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from ..ops.causal_conv.reference import IDENTITY, ConvOptions, reference
 from .activations import ACTIVATION_KEYS
+from .premises import verdict
 from .probe import (
     OTHER_DTYPE,
+    SCALES,
     Finding,
     Function,
     OnlyKnownOps,
@@ -125,9 +127,15 @@ def _run(function: Function, *arguments: object) -> Tensor:
         return function(*arguments)
 
 
+def _operands(width: int, tokens: int, scale: float, *, has_bias: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    bias = noise(5, seed=2, scale=scale**2) if has_bias else None
+    return noise(2, 5, tokens, scale=scale), noise(5, width, seed=1, scale=scale), bias
+
+
 def _convolves(function: Function, dilations: tuple[int, ...], activation: str | None) -> bool:
-    for (width, tokens), dilation in zip(((4, 9), (2, 11), (3, 1)), itertools.cycle(dilations)):
-        x, weight, bias = noise(2, 5, tokens), noise(5, width, seed=1), noise(5, seed=2) if tokens != 11 else None
+    sizes = zip(((4, 9), (2, 11), (3, 1)), itertools.cycle(dilations))
+    for ((width, tokens), dilation), scale in itertools.product(sizes, SCALES):
+        x, weight, bias = _operands(width, tokens, scale, has_bias=tokens != 11)
         got = _run(function, x, weight, bias, activation, *([dilation] if dilation > 1 else []))
         want = reference(x, weight, bias, None, ConvOptions(_KIND_OF[activation], dilation))
         if not same(got, want, x, weight, *([] if bias is None else [bias])):
@@ -136,9 +144,9 @@ def _convolves(function: Function, dilations: tuple[int, ...], activation: str |
 
 
 def _updates(function: Function, activation: str | None) -> bool:
-    for width, length, tokens in ((4, 4, 1), (3, 2, 3)):
-        x, weight, bias = noise(2, 5, tokens), noise(5, width, seed=1), noise(5, seed=2) if tokens == 1 else None
-        state = noise(2, 5, length, seed=3).detach()
+    for (width, length, tokens), scale in itertools.product(((4, 4, 1), (3, 2, 3)), SCALES):
+        x, weight, bias = _operands(width, tokens, scale, has_bias=tokens == 1)
+        state = noise(2, 5, length, seed=3, scale=scale).detach()
         inputs = torch.cat([state, x], dim=-1)
         got = _run(function, x, state, weight, bias, activation)
         want = reference(inputs, weight, bias, None, ConvOptions(_KIND_OF[activation]))[:, :, length:]
@@ -182,11 +190,11 @@ def _probe_update(function: Function) -> ConvFormula | None:
     return ConvFormula(activations, dilated=False)
 
 
-@functools.cache
+@verdict
 def examine_convolution(function: Function) -> Finding[ConvFormula]:
     return examine(_probe_convolution, written_function(function))
 
 
-@functools.cache
+@verdict
 def examine_update(function: Function) -> Finding[ConvFormula]:
     return examine(_probe_update, written_function(function))

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .probe import ModuleClass, OnlyKnownOps, noise, once_for_each_class, same, stand_in
+from .probe import SCALES, ModuleClass, OnlyKnownOps, noise, once_for_each_class, same, stand_in
 
 _EXPERTS, _WIDTH, _INNER = 5, 8, 6
 
 
-def _probe_block(cls: ModuleClass) -> bool | None:
-    x, router, factors = noise(2, 3, _WIDTH), noise(_EXPERTS, seed=1), noise(_EXPERTS, 1, _WIDTH, seed=2)
+def _is_block(cls: ModuleClass, scale: float) -> bool:
+    x, router, factors = noise(2, 3, _WIDTH, scale=scale), noise(_EXPERTS, seed=1), noise(_EXPERTS, 1, _WIDTH, seed=2)
 
     def route(rows: Tensor) -> tuple[Tensor, Tensor]:
-        logits = rows[:, :_EXPERTS] * router
+        logits = rows[:, :_EXPERTS] * router / scale
         return logits.sigmoid(), logits
 
     def experts(rows: Tensor) -> Tensor:
@@ -30,18 +30,18 @@ def _probe_block(cls: ModuleClass) -> bool | None:
     rows = x.view(-1, _WIDTH)
     scores, want_logits = route(rows)
     want = rows * rows + (rows * scores.T[..., None] * factors).tanh().sum(0)
-    return (same(output, want, x, router, factors) and same(logits, want_logits, x, router)) or None
+    return same(output, want, x, router, factors) and same(logits, want_logits, x, router)
 
 
-def _probe_experts(cls: ModuleClass) -> bool | None:
-    x, gate_up = noise(_EXPERTS, 3, _WIDTH), noise(_EXPERTS, _WIDTH, 2 * _INNER, seed=1)
+def _are_experts(cls: ModuleClass, scale: float) -> bool:
+    x, gate_up = noise(_EXPERTS, 3, _WIDTH, scale=scale), noise(_EXPERTS, _WIDTH, 2 * _INNER, seed=1)
     down = noise(_EXPERTS, _INNER, _WIDTH, seed=2)
-    experts: Any = stand_in(cls, hidden_size=_WIDTH, gate_up_proj=gate_up, down_proj=down, act_fn=torch.tanh)
+    experts: Any = stand_in(cls, hidden_size=_WIDTH, gate_up_proj=gate_up, down_proj=down, act_fn=torch.square)
     forward = experts.forward
     with OnlyKnownOps(also=("bmm",)):
         got = forward(x.view(-1, _WIDTH))
     gate, up = (x @ gate_up).chunk(2, -1)
-    return same(got, ((gate.tanh() * up) @ down).view(-1, _WIDTH), x, gate_up, down) or None
+    return same(got, ((gate.square() * up) @ down).view(-1, _WIDTH), x, gate_up, down)
 
 
 def _probe_router(cls: ModuleClass) -> bool | None:
@@ -58,6 +58,6 @@ def _probe_router(cls: ModuleClass) -> bool | None:
     return torch.equal(scores, logits.sigmoid() * is_chosen) or None
 
 
-examine_block = once_for_each_class(_probe_block)
-examine_experts = once_for_each_class(_probe_experts)
+examine_block = once_for_each_class(lambda cls: all(_is_block(cls, scale) for scale in SCALES) or None)
+examine_experts = once_for_each_class(lambda cls: all(_are_experts(cls, scale) for scale in SCALES) or None)
 examine_router = once_for_each_class(_probe_router)

@@ -1,6 +1,5 @@
 """Which `Gate` the experts of transformers have between their matmuls."""
 
-import functools
 import itertools
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from ..ops._shared.activations import ACTIVATIONS
 from ..ops.expert_gate.reference import Gate, Packing, gated
 from .activations import activation_of
-from .probe import OTHER_DTYPE, Finding, Function, OnlyKnownOps, UnknownForward, examine, noise, same, stand_in
+from .premises import is_as_shipped, verdict
+from .probe import OTHER_DTYPE, SCALES, Finding, Function, OnlyKnownOps, UnknownForward, examine, noise, same, stand_in
 from .source import attributes
 
 MOE = "transformers.integrations.moe"
@@ -56,7 +56,10 @@ def _probe(function: Function, settings: _Settings) -> Gate | None:
         if apply_gate(narrow).dtype != torch.bfloat16:
             raise UnknownForward(OTHER_DTYPE)
     limit = clamps.limit()
-    trials = [noise(6, 32), *([] if limit is None else [limit * noise(6, 32, seed=1)])]
+    trials = [
+        *(noise(6, 32, scale=scale) for scale in SCALES),
+        *([] if limit is None else [limit * noise(6, 32, seed=1)]),
+    ]
 
     def agrees(gate: Gate, both: Tensor) -> bool:
         return same(apply_gate(both), gated(both, gate), both)
@@ -66,18 +69,19 @@ def _probe(function: Function, settings: _Settings) -> Gate | None:
     return next((gate for gate in gates if all(agrees(gate, both) for both in trials)), None)
 
 
-@functools.lru_cache(maxsize=256)
+@verdict
 def _examine(function: Function, settings: _Settings) -> Finding[Gate]:
     return examine(_probe, function, settings)
 
 
-@functools.cache
+@verdict
 def _names_read(function: Function) -> list[str]:
     return sorted(attributes(function))
 
 
 def _is_default(function: object) -> bool:
-    return (getattr(function, "__module__", None), getattr(function, "__name__", None)) == (MOE, "_default_apply_gate")
+    home = getattr(function, "__module__", None), getattr(function, "__name__", None)
+    return home == (MOE, "_default_apply_gate") and is_as_shipped(function)
 
 
 def gate_of(module: nn.Module, function: Function) -> Gate | str:

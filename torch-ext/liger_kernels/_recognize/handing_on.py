@@ -1,10 +1,10 @@
 """Whether a model between a backbone and the head, as one with a vision tower is, only hands on what it gets."""
 
 import ast
-import functools
 import inspect
 
 from .logits_uses import is_output_class
+from .premises import verdict
 from .probe import Function
 from .source import Source, source_of
 from .syntax import own_call
@@ -29,7 +29,7 @@ def _goes_only_to_return(code: Source, node: ast.expr) -> bool:
     return False
 
 
-@functools.cache
+@verdict
 def hands_on(forward: Function, part: str) -> bool:
     """Whether the forward calls `self.<part>` once, and computes nothing from the result."""
     code = source_of(inspect.unwrap(forward))

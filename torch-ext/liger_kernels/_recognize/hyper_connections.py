@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from .._runtime.private import SOFTMAX_OPS, parameters_of, submodules_of
 from ..ops.mhc_coefficients.reference import MhcOptions, MhcParameters, reference
 from ..ops.mhc_pre import reference as weighted_sum
 from .norms import EPS_NAMES
+from .premises import verdict
 from .probe import (
     OTHER_DTYPE,
+    SCALES,
     Finding,
     Function,
     ModuleClass,
@@ -21,6 +24,7 @@ from .probe import (
     UnknownForward,
     examine,
     home_of,
+    is_close,
     noise,
     run_as_is,
     same,
@@ -38,6 +42,7 @@ _STREAMS, _ITERATIONS, _EPS, _POST_MULT = (
     ("hc_post_magnitude",),
 )
 _AUTOCASTS = (("transformers.utils.generic", "maybe_autocast"), ("torch.amp.autocast_mode", "autocast"))
+_FAINT = 2.0**-30
 MATMULS = ("t", "transpose", "permute", "mm", "bmm")
 
 
@@ -114,8 +119,6 @@ def _without_autocast(function: Function) -> Function:
 
 
 class _Parts(NamedTuple):
-    """With their forwards, since a class may be given another."""
-
     cls: ModuleClass
     forward: Function
     norm_name: str
@@ -127,21 +130,31 @@ class _Trial:
     """One run of the forward, with parameters for that many groups of logits."""
 
     def __init__(
-        self, parts: _Parts, groups: int, *, n_streams: int, iterations: int, dtype: torch.dtype = torch.float32
+        self,
+        parts: _Parts,
+        groups: int,
+        *,
+        n_streams: int,
+        iterations: int,
+        dtype: torch.dtype = torch.float32,
+        scale: float = 1.0,
+        is_faint: bool = False,
     ) -> None:
+        """With `is_faint`, the coefficients that an eps is added to are as small as that eps, and both are tiny."""
         n_logits, width = MhcOptions(groups).count_logits(n_streams), 5
-        self.groups, self.x = groups, noise(2, 4, n_streams, width, dtype=dtype)
+        self.groups, self.x = groups, noise(2, 4, n_streams, width, dtype=dtype, scale=scale)
         self.weight, self.small = noise(n_logits, n_streams * width, seed=1), noise(n_logits + groups, seed=2)
         self.read: set[str] = set()
         self.norm_read: set[str] = set()
-        self.norm = stand_in(parts.norm_class, self.norm_read, **dict.fromkeys(EPS_NAMES, 0.7 / n_streams))
+        self.norm = stand_in(parts.norm_class, self.norm_read, **dict.fromkeys(EPS_NAMES, 0.7 / n_streams * scale**2))
+        is_lowered = [is_faint and (each < 2 * n_streams or each % n_streams == 0) for each in range(n_logits)]
         offered = {
             _WEIGHT: self.weight / 4,
-            _BIAS: self.small[:n_logits],
+            _BIAS: self.small[:n_logits] + math.log(_FAINT) * torch.tensor(is_lowered),
             _SCALE: self.small[n_logits:],
             _STREAMS: n_streams,
             _ITERATIONS: iterations,
-            _EPS: 0.1 * n_streams,  # large enough to show in the result
+            _EPS: 0.1 * n_streams * (_FAINT if is_faint else 1.0),  # large enough to show in the result
             _POST_MULT: 0.5 * n_streams,
             (parts.norm_name,): functools.partial(run_as_is, parts.norm_forward, self.norm),
         }
@@ -172,10 +185,18 @@ class _Trial:
             )
             yield from (formula, formula._replace(post_has_eps=True))
 
-    def agrees(self, formula: HyperFormula) -> bool:
+    def pairs(self, formula: HyperFormula) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each result, with the formula's."""
         pre, post, res = reference(self.x, formula.parameters(self.module), formula.options(self.module, self.norm))
         wanted = [each for each in (post, res, weighted_sum.reference(self.x, pre)) if each is not None]
-        return all(same(got, want, self.x, self.weight, self.small) for got, want in zip(self.got, wanted, strict=True))
+        return zip(self.got, wanted, strict=True)
+
+    def agrees(self, formula: HyperFormula) -> bool:
+        return all(same(got, want, self.x, self.weight, self.small) for got, want in self.pairs(formula))
+
+    def is_near(self, formula: HyperFormula) -> bool:
+        """For a faint trial, whose large logits are rounded more coarsely."""
+        return all(is_close(got, want, 1e-4) for got, want in self.pairs(formula))
 
 
 def _probe(written: _Parts) -> HyperFormula | None:
@@ -185,8 +206,10 @@ def _probe(written: _Parts) -> HyperFormula | None:
             first = _Trial(parts, groups, n_streams=3, iterations=3)
         except (RuntimeError, ValueError):  # the parameters have the wrong shapes for it
             continue
-        second = _Trial(parts, groups, n_streams=4, iterations=1)
-        formula = next((each for each in first.formulas() if first.agrees(each) and second.agrees(each)), None)
+        trials = [first, *(_Trial(parts, groups, n_streams=4, iterations=1, scale=scale) for scale in SCALES)]
+        faint = _Trial(parts, groups, n_streams=3, iterations=2, is_faint=True)
+        agreeing = (each for each in first.formulas() if all(trial.agrees(each) for trial in trials))
+        formula = next(filter(faint.is_near, agreeing), None)
         narrow = _Trial(parts, groups, n_streams=2, iterations=1, dtype=torch.bfloat16)
         if formula and [each.dtype for each in narrow.got] != [torch.float32] * (groups - 1) + [torch.bfloat16]:
             raise UnknownForward(OTHER_DTYPE)
@@ -194,12 +217,7 @@ def _probe(written: _Parts) -> HyperFormula | None:
     return None
 
 
-_known: dict[_Parts, Finding[HyperFormula]] = {}
-
-
+@verdict
 def examine_hyper_connection(cls: ModuleClass, norm_name: str, norm_class: ModuleClass) -> Finding[HyperFormula]:
     """Together with its norm, which in some models returns the normalised streams and in others only the factor."""
-    parts = _Parts(cls, cls.forward, norm_name, norm_class, norm_class.forward)
-    if parts not in _known:
-        _known[parts] = examine(_probe, parts)
-    return _known[parts]
+    return examine(_probe, _Parts(cls, cls.forward, norm_name, norm_class, norm_class.forward))

@@ -1,25 +1,27 @@
 """Whether a method makes latent attention's keys and values as `ops/latent_keys` does."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ops.latent_keys.reference import reference
-from .probe import Function, OnlyKnownOps, examine, noise, same, stand_in
+from .premises import verdict
+from .probe import SCALES, Function, OnlyKnownOps, examine, noise, same, stand_in
 
 #: The part that the method applies to the latent, and the attributes with the sizes of a head's three pieces.
 UP_PROJECTION, OWN_SIZE, SHARED_SIZE, VALUE_SIZE = "kv_b_proj", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
 _OPS = ("transpose", "new_empty", "copy_")
 
 
-def _agrees(method: Function, *, heads: int, own: int, shared: int, value: int, dtype: torch.dtype) -> bool:
-    latent, rotated = noise(2, 1, 5, heads * (own + value)), noise(2, 1, 5, shared, seed=1)
+def _agrees(
+    method: Function, *, heads: int, own: int, shared: int, value: int, dtype: torch.dtype, scale: float = 1.0
+) -> bool:
+    latent, rotated = noise(2, 1, 5, heads * (own + value), scale=scale), noise(2, 1, 5, shared, seed=1, scale=scale)
     factors = noise(latent.shape[-1], seed=2)
 
     def up_projection(x: Tensor) -> Tensor:
-        return (x * factors).tanh().to(dtype)
+        return (x * factors + x.tanh()).to(dtype)
 
     attributes = {UP_PROJECTION: up_projection, OWN_SIZE: own, SHARED_SIZE: shared, VALUE_SIZE: value}
     module: Any = stand_in(type("Holder", (), {"method": method}), **attributes)
@@ -34,13 +36,13 @@ def _agrees(method: Function, *, heads: int, own: int, shared: int, value: int, 
 
 def _probe(method: Function) -> bool:
     return (
-        _agrees(method, heads=3, own=4, shared=2, value=7, dtype=torch.float32)
+        all(_agrees(method, heads=3, own=4, shared=2, value=7, dtype=torch.float32, scale=each) for each in SCALES)
         and _agrees(method, heads=2, own=9, shared=6, value=3, dtype=torch.float32)
         and _agrees(method, heads=2, own=4, shared=2, value=4, dtype=torch.bfloat16)
     )
 
 
-@functools.cache
+@verdict
 def makes_latent_keys(method: Function) -> bool:
     """For `method(self, latent, shared)`, both as (batch, 1, tokens, size)."""
     return UP_PROJECTION in method.__code__.co_names and bool(examine(_probe, method).formula)

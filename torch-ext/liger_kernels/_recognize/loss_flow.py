@@ -1,11 +1,11 @@
 """Whether a model's forward takes one cross entropy of one head's logits, and needs them for nothing else."""
 
 import ast
-import functools
 import inspect
 from typing import NamedTuple
 
 from .logits_uses import Holds, LogitsUses
+from .premises import verdict
 from .probe import Function, module_of_code
 from .scored_tokens import as_only_backbone, backbone_of, is_next_token_loss, keywords_named
 from .source import NO_SOURCE, Source, source_of
@@ -112,7 +112,7 @@ def _verified(code: Source, call: ast.Call, holds: Holds, uses: LogitsUses) -> L
     )
 
 
-@functools.cache
+@verdict
 def only_scales(forward: Function) -> bool:
     """Whether a module's forward does nothing with its one input that a stand-in for the logits cannot note."""
     code = None if hasattr(forward, "__wrapped__") else source_of(forward)
@@ -123,7 +123,7 @@ def only_scales(forward: Function) -> bool:
     return code.is_private(logits.arg) and not (uses.obstacles or uses.reads or uses.losses or uses.picks_tokens)
 
 
-@functools.cache
+@verdict
 def loss_flow(forward: Function) -> LossFlow | str:
     """Or the reason why the forward cannot run with a stand-in for its logits."""
     function = inspect.unwrap(forward)

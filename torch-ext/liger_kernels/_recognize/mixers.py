@@ -5,12 +5,12 @@ it computes after that, with whichever kernel, is then the same for any values i
 """
 
 import ast
-import functools
 import inspect
 from typing import NamedTuple
 
 import torch
 
+from .premises import verdict
 from .probe import Function, OnlyKnownOps, examine, noise
 from .source import exact_tree
 from .syntax import names_in, statements
@@ -43,7 +43,7 @@ def _reads_values(statement: ast.stmt, hidden: str) -> bool:
     return names_in(statement).count(hidden) > [ast.unparse(node.value) for node in layouts].count(hidden)
 
 
-@functools.cache
+@verdict
 def masked_input(forward: Function) -> MaskedInput | None:
     """For a forward whose first use of its first argument's values is `hidden = helper(hidden, mask)`."""
     source = inspect.unwrap(forward)

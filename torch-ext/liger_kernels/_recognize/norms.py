@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .._runtime.private import parameters_of
 from ..ops.norm.reference import Norm, NormOptions, Rounding, reference
-from .probe import OTHER_DTYPE, ModuleClass, UnknownForward, noise, once_for_each_class, run, same, stand_in
+from .premises import premises_of
+from .probe import OTHER_DTYPE, SCALES, ModuleClass, UnknownForward, noise, once_for_each_class, run, same, stand_in
 
 BF16, FP32 = torch.bfloat16, torch.float32
 EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
@@ -29,6 +30,7 @@ class NormFormula(NamedTuple):
     gated: bool = False
     activation_name: str | None = None  #: the attribute that names the gate's activation; by default it is SiLU
     subtract_mean: bool = False
+    methods: tuple[str, ...] = ()  #: those of the class that the forward calls
 
     def of(self, module: nn.Module, dtype: torch.dtype | None, activation: str = "silu") -> Norm:
         """What this module, as it is now, does to an input of that dtype."""
@@ -56,13 +58,15 @@ class _Trial:
         dtype: torch.dtype = FP32,
         weight_dtype: torch.dtype = FP32,
         activation: str = "silu",
+        scale: float = 1.0,
     ) -> None:
-        self.x, self.activation = noise(*shape, dtype=dtype), activation
-        self.gate = noise(*shape, dtype=dtype, seed=2) if len(inspect.signature(cls.forward).parameters) == 3 else None
+        self.x, self.activation, self.eps = noise(*shape, dtype=dtype, scale=scale), activation, _EPS * scale**2
+        is_gated = len(inspect.signature(cls.forward).parameters) == 3
+        self.gate = noise(*shape, dtype=dtype, seed=2, scale=scale) if is_gated else None
         self.read: set[str] = set()
-        weight = noise(shape[-1], dtype=weight_dtype, seed=1)
+        weight = noise(shape[-1], dtype=weight_dtype, seed=1, scale=scale)
         module = stand_in(
-            cls, self.read, weight=weight, activation=activation, **dict.fromkeys(EPS_NAMES, _EPS), **settings
+            cls, self.read, weight=weight, activation=activation, **dict.fromkeys(EPS_NAMES, self.eps), **settings
         )
         self.got: Tensor = (
             run(cls.forward, module, self.x) if self.gate is None else run(cls.forward, module, self.x, self.gate)
@@ -70,7 +74,7 @@ class _Trial:
         self.weight = weight if "weight" in self.read else None
 
     def ours(self, form: NormOptions) -> Tensor:
-        options = form._replace(out_dtype=self.got.dtype, activation=self.activation)
+        options = form._replace(eps=self.eps, out_dtype=self.got.dtype, activation=self.activation)
         return reference(self.x, self.weight, options, gate=self.gate)
 
     def agrees(self, form: NormOptions) -> bool:
@@ -95,7 +99,10 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None, may_center: bool = 
     names_activation = "activation" in first.read
     if form is None or (form.subtract_mean and not (may_center and first.gate is None)):
         return None
-    if not _Trial(cls, settings, (2, 3, 5, 24), activation="sigmoid" if names_activation else "silu").agrees(form):
+    others = [_Trial(cls, settings, (2, 3, 5, 24), scale=scale) for scale in SCALES]
+    if names_activation:
+        others.append(_Trial(cls, settings, (3, 24), activation="sigmoid"))
+    if not all(trial.agrees(form) for trial in others):
         return None
 
     narrow = _Trial(cls, settings, (8, 64), dtype=BF16, weight_dtype=BF16)
@@ -113,6 +120,7 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None, may_center: bool = 
         gated=first.gate is not None,
         activation_name="activation" if names_activation else None,
         subtract_mean=form.subtract_mean,
+        methods=premises_of(cls).methods,
     )
 
 

@@ -2,13 +2,14 @@
 
 Agreement on random inputs proves that two functions are the same only if neither has a special case. So a probe
 fails if the code branches, uses a torch op that is not plain smooth arithmetic, or reads an attribute that it was
-not offered.
+not offered. And the inputs come in several `SCALES`, since at any one of them rounding hides some small term.
 """
 
 import dis
+import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType
@@ -17,12 +18,17 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import torch
 
 from .._runtime.private import SMOOTH_OPS, TorchDispatchMode
+from .premises import codes_in as codes_in
+from .premises import module_of_code as module_of_code
+from .premises import premises_of, verdict
 
 Formula = TypeVar("Formula")
 #: A module's class. Its `forward` is anyone's code.
 ModuleClass: TypeAlias = type[torch.nn.Module]
 Function = Callable[..., Any]
 OTHER_DTYPE = "its result has another dtype than the kernels give"
+#: Of a probe's inputs. An added constant shows at the second, and a soft cap or a higher power at the third.
+SCALES = (1.0, 2.0**-30, 2.0**10)
 _SMOOTH = frozenset(
     "add sub rsub mul div neg pow square sqrt rsqrt reciprocal mean sum linalg_vector_norm "
     "silu sigmoid gelu tanh erf clone detach alias view unsqueeze squeeze expand slice select "
@@ -60,33 +66,31 @@ class OnlyKnownOps(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-def _require_straight(function: object, seen: tuple[object, ...] = ()) -> None:
-    """Neither the function nor a helper that it names may branch or store anything but locals."""
+def _require_straight(function: object) -> None:
+    """Neither the function nor a helper that it reaches may branch, import, or store anything but locals."""
     if not isinstance(function, FunctionType):
         raise UnknownForward(f"it is a {type(function).__name__}, not a Python function")
-    if function in seen or (function.__module__ or "").split(".")[0] == "torch":
-        return
-    if (function.__module__, function.__name__) in _SHAPE_HELPERS:
-        return
-    named = [cell.cell_contents for cell in function.__closure__ or ()]
-    for code in codes_in(function.__code__):
-        instructions = [each for each in dis.get_instructions(code) if each.opname != "TO_BOOL"]
+    reached = premises_of(function)
+    for each in (*reached.functions, *reached.unfollowed):
+        home = module_of_code(each)
+        if home.partition(".")[0] != "torch" and (home, each.__name__) not in _SHAPE_HELPERS:
+            _require_straight_code(each.__code__)
+            if each in reached.unfollowed and not hasattr(each, "__wrapped__"):
+                raise UnknownForward(f"it calls `{each.__name__}` of {home}")
+
+
+@functools.cache
+def _require_straight_code(code: CodeType) -> None:
+    for inner in codes_in(code):
+        instructions = [each for each in dis.get_instructions(inner) if each.opname != "TO_BOOL"]
         for last, this in itertools.pairwise(instructions):
             if "_IF_" in this.opname and not (last.opname == "LOAD_ATTR" and last.argval in _SWITCHES):
-                raise UnknownForward(f"`{function.__code__.co_name}` branches")
-            if this.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
-                raise UnknownForward(f"`{function.__code__.co_name}` assigns to an attribute, an item or a global")
-        named += [function.__globals__.get(name) for name in code.co_names]
-    for helper in named:
-        if isinstance(helper, FunctionType):
-            _require_straight(helper, (*seen, function))
+                raise UnknownForward(f"`{code.co_name}` branches")
+            is_nonlocal = this.opname == "STORE_DEREF" and this.argval in code.co_freevars
+            if is_nonlocal or this.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
+                raise UnknownForward(f"`{code.co_name}` assigns to an attribute, an item or a global")
+            if this.opname == "IMPORT_NAME":
+                raise UnknownForward(f"`{code.co_name}` imports something")
 
 
 def stand_in(cls: type, read: set[str] | None = None, /, **attributes: object) -> object:
@@ -125,10 +129,15 @@ def run_with_matmuls(function: Function, *arguments: object) -> torch.Tensor:
         return function(*arguments)
 
 
-def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> torch.Tensor:
+def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0, scale: float = 1.0) -> torch.Tensor:
     """Not from `torch.randn`, which DeepSpeed replaces for all threads while it builds a model."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.normal(0.0, 1.0, shape, generator=generator, dtype=dtype).requires_grad_()
+    return torch.normal(0.0, scale, shape, generator=generator, dtype=dtype).requires_grad_()
+
+
+def is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float = 3e-6) -> bool:
+    """Relative to its size, whose square may be too small for fp32."""
+    return got.shape == want.shape and bool((got - want).double().norm() <= tolerance * want.double().norm())
 
 
 def same(got: torch.Tensor, want: torch.Tensor, *inputs: torch.Tensor) -> bool:
@@ -139,7 +148,7 @@ def same(got: torch.Tensor, want: torch.Tensor, *inputs: torch.Tensor) -> bool:
     first, second = (
         (y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True, materialize_grads=True)) for y in (got, want)
     )
-    return all((a - b).norm() <= 3e-6 * b.norm() for a, b in zip(first, second, strict=True))
+    return all(is_close(a, b) for a, b in zip(first, second, strict=True))
 
 
 def examine(probe: Callable[..., Formula | None], *arguments: object) -> Finding[Formula]:
@@ -159,15 +168,7 @@ def examine(probe: Callable[..., Formula | None], *arguments: object) -> Finding
 
 def once_for_each_class(probe: Callable[..., Formula | None]) -> Callable[..., Finding[Formula]]:
     """`examine` for a probe that takes a class, and perhaps settings of its module."""
-    known: dict[tuple[object, ...], Finding[Formula]] = {}
-
-    def finding(cls: ModuleClass, *settings: bool) -> Finding[Formula]:
-        key = cls, cls.forward, settings  # a class may be given another forward
-        if key not in known:
-            known[key] = examine(probe, cls, *settings)
-        return known[key]
-
-    return finding
+    return verdict(functools.partial(examine, probe))
 
 
 def original_function(cls: ModuleClass) -> Function | None:
@@ -181,11 +182,6 @@ def original_function(cls: ModuleClass) -> Function | None:
 def written_forward(cls: ModuleClass) -> Function:
     """What the class's author wrote: its forward, or the function that `kernels` wrapped."""
     return original_function(cls) or cls.forward
-
-
-def module_of_code(function: object) -> str:
-    """Where its own code was written, or "". For a decorator's wrapper, `home_of` would name what that wraps."""
-    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def home_of(function: object) -> tuple[str, str]:

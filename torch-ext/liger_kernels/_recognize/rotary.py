@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from ..ops.rope.op import promoted
 from ..ops.rope.reference import Pair, RopeOptions, reference
+from .premises import verdict
 from .probe import (
     OTHER_DTYPE,
+    SCALES,
     Function,
     ModuleClass,
     UnknownForward,
@@ -104,6 +106,7 @@ class _Shape(NamedTuple):
     batch: tuple[int, ...]
     size: int = 12
     rotary_dim: int = 12
+    scale: float = 1.0
 
 
 class _TableTrial:
@@ -119,9 +122,10 @@ class _TableTrial:
     ) -> None:
         q_dtype, k_dtype, table_dtype = dtypes
         width = shape.rotary_dim // 2 if formula.per_pair and not formula.first_halves else shape.rotary_dim
-        self.q = noise(*shape.batch, 5, 4, shape.size, dtype=q_dtype).transpose(-2, shape.head_axis)
-        self.k = noise(*shape.batch, 5, 3, shape.size, dtype=k_dtype, seed=1).transpose(-2, shape.head_axis)
-        self.cos, self.sin = (noise(*shape.batch, 5, width, dtype=table_dtype, seed=seed) for seed in (2, 3))
+        values = functools.partial(noise, scale=shape.scale)
+        self.q = values(*shape.batch, 5, 4, shape.size, dtype=q_dtype).transpose(-2, shape.head_axis)
+        self.k = values(*shape.batch, 5, 3, shape.size, dtype=k_dtype, seed=1).transpose(-2, shape.head_axis)
+        self.cos, self.sin = (values(*shape.batch, 5, width, dtype=table_dtype, seed=seed) for seed in (2, 3))
         named = {"unsqueeze_dim": shape.head_axis} if "unsqueeze_dim" in inspect.signature(function).parameters else {}
         self.got: Pair = run(function, *leading, self.q, self.k, self.cos, self.sin, **named)
 
@@ -161,7 +165,7 @@ def _probe_tables(function: Function, *leading: object) -> TableFormula | None:
         if (per_pair or not first_halves) and (interleaved or not regroups)
     )
     formula = next((each for each in candidates if agrees(first, each) and agrees(second, each)), None)
-    if formula is None:
+    if formula is None or not all(agrees(first._replace(scale=scale), formula) for scale in SCALES):
         return None
     results = [y for mix in _MIXES for y in _TableTrial(function, leading, first, formula, mix).got]
     rule = _DTYPE_RULES.get(tuple(y.dtype for y in results))
@@ -193,9 +197,10 @@ def _agrees(
     options: RopeOptions,
     *,
     from_bf16: torch.dtype,
+    scale: float,
 ) -> bool:
     """Whether `function(q, k, *arguments)` is the reference with these tables, and gives that dtype for bf16."""
-    q, k = (noise(2, 5, heads, 12, seed=heads).transpose(2, options.head_axis) for heads in (4, 3))
+    q, k = (noise(2, 5, heads, 12, seed=heads, scale=scale).transpose(2, options.head_axis) for heads in (4, 3))
     try:
         got, narrow = run(function, q, k, *arguments), run(function, q.to(BF16), k.to(BF16), *arguments)
     except RuntimeError:  # other shapes
@@ -205,25 +210,34 @@ def _agrees(
 
 
 def _probe_sections(function: Function) -> SectionFormula | None:
-    cos, sin = noise(3, 2, 5, 12, seed=1), noise(3, 2, 5, 12, seed=2)
     options = RopeOptions(FP32, FP32, head_axis=1, rotary_dim=12, time_pairs=1, height_pairs=2)
-    return SectionFormula() if _agrees(function, (cos, sin, [1, 2, 3]), (cos, sin), options, from_bf16=FP32) else None
+
+    def agrees(scale: float) -> bool:
+        cos, sin = (noise(3, 2, 5, 12, seed=seed, scale=scale) for seed in (1, 2))
+        return _agrees(function, (cos, sin, [1, 2, 3]), (cos, sin), options, from_bf16=FP32, scale=scale)
+
+    return SectionFormula() if all(map(agrees, SCALES)) else None
 
 
 def _probe_complex(function: Function) -> ComplexFormula | None:
-    for head_axis, table_axes in ((2, (2, 5)), (1, (2, 5)), (2, (5, 1))):
-        table = noise(*table_axes, 6, 2)
+    def agrees(head_axis: int, table_axes: tuple[int, int], scale: float) -> bool:
+        table = noise(*table_axes, 6, 2, scale=scale)
         options = RopeOptions(FP32, FP32, head_axis, rotary_dim=12, per_pair=True, interleaved=True)
-        if _agrees(function, [torch.view_as_complex(table)], (table.view(-1, 5, 12), None), options, from_bf16=BF16):
+        tables = table.view(-1, 5, 12), None
+        return _agrees(function, [torch.view_as_complex(table)], tables, options, from_bf16=BF16, scale=scale)
+
+    for head_axis, table_axes in ((2, (2, 5)), (1, (2, 5)), (2, (5, 1))):
+        if all(agrees(head_axis, table_axes, scale) for scale in SCALES):
             return ComplexFormula(heads_first=head_axis == 1)
     return None
 
 
 def _probe_one_tensor(function: Function) -> OneTensorFormula | None:
+    @functools.wraps(function)  # whose signature has the default axis
     def on_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **named: int) -> Pair:
         return function(q, cos, sin, **named), function(k, cos, sin, **named)
 
-    signature = vars(on_both)["__signature__"] = inspect.signature(function)  # which has the default axis
+    signature = inspect.signature(function)
     rotation = _probe_tables(on_both)
     return None if rotation is None else OneTensorFormula(rotation, tuple(signature.parameters)[:3])
 
@@ -251,7 +265,7 @@ def _where_k_is_given(function: Function) -> Function:
     return with_body(function, body)
 
 
-@functools.cache
+@verdict
 def rotary_formula(function: object) -> RotaryFormula | None:
     """For whatever a model's code calls as its rotary function."""
     if isinstance(function, nn.Module):  # a hook of the kernels package

@@ -7,7 +7,6 @@ else is no plain assignment, stays one step as it was written.
 
 import ast
 import copy
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from torch import nn
 
 from .._runtime.private import submodules_of
+from .premises import verdict
 from .probe import Function
 from .source import exact_tree
 from .syntax import (
@@ -44,7 +44,7 @@ class Steps(NamedTuple):
     conditions: list[ast.expr]  #: on `self`. The steps are the forward's if these hold, asked in this order
 
 
-@functools.cache
+@verdict
 def followed_source(function: Function) -> ast.FunctionDef | None:
     """None unless every use of a local variable can be seen in it, and it assigns to nothing of `self`."""
     tree = exact_tree(function)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..ops.mhc_post.reference import reference
 from .hyper_connections import MATMULS
-from .probe import Function, OnlyKnownOps, examine, noise, run_as_is, same
+from .premises import verdict
+from .probe import SCALES, Function, OnlyKnownOps, examine, noise, run_as_is, same
 from .steps import followed_source
 from .syntax import own_attribute, place_of, variables
 
@@ -50,9 +51,12 @@ def _as_function(expression: ast.expr, operands: Operands, source: Function) -> 
 class _Trial:
     """One run of an expression."""
 
-    def __init__(self, function: Function, n_streams: int, dtype: torch.dtype, output_dtype: torch.dtype) -> None:
-        self.streams, self.output = noise(2, 5, n_streams, 6, dtype=dtype), noise(2, 5, 6, dtype=output_dtype, seed=1)
-        self.post, self.res = noise(2, 5, n_streams, seed=2), noise(2, 5, n_streams, n_streams, seed=3)
+    def __init__(
+        self, function: Function, n_streams: int, dtype: torch.dtype, output_dtype: torch.dtype, scale: float = 1.0
+    ) -> None:
+        values = functools.partial(noise, scale=scale)
+        self.streams, self.output = values(2, 5, n_streams, 6, dtype=dtype), values(2, 5, 6, dtype=output_dtype, seed=1)
+        self.post, self.res = values(2, 5, n_streams, seed=2), values(2, 5, n_streams, n_streams, seed=3)
         with OnlyKnownOps(also=MATMULS):
             self.got: Tensor = run_as_is(function, self.streams, self.output, self.post, self.res, dtype)
 
@@ -64,7 +68,7 @@ class _Trial:
 
 def _probe(expression: ast.expr, operands: Operands, source: Function) -> Mixing | None:
     function = _as_function(expression, operands, source)
-    trials = [_Trial(function, n_streams, FP32, FP32) for n_streams in (3, 4)]
+    trials = [_Trial(function, n_streams, FP32, FP32, scale) for n_streams in (3, 4) for scale in SCALES]
     narrow, with_wide_output = (_Trial(function, 2, BF16, dtype).got.dtype for dtype in (BF16, FP32))
     if narrow != BF16 or with_wide_output not in (BF16, FP32) or trials[0].got.dtype != FP32:
         return None
@@ -92,7 +96,7 @@ def _possible_operands(expression: ast.expr, tree: ast.FunctionDef, source: Func
         yield Operands(streams, output, post, next(iter(res), None), next(iter(dtype), None))
 
 
-@functools.cache
+@verdict
 def mixings_in(source: Function) -> tuple[Mixing, ...]:
     """Each is the whole value of an assignment or of a return."""
     tree = followed_source(source)

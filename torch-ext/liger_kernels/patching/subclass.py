@@ -16,6 +16,7 @@ from torch import nn
 from .. import saving
 from .._recognize.checkpoints import same_in_both_forwards
 from .._recognize.hooks import attachment
+from .._recognize.premises import Premises, premises_of
 from .._recognize.probe import Function, ModuleClass
 from .._runtime.private import is_bare
 from .integrations.hub_layers import gives_way
@@ -24,7 +25,7 @@ from .wrappers import move_to_class
 
 Facts = TypeVar("Facts")
 #: Why a patched forward ran the class's own.
-OTHER_CALL = "its class has another forward now, or it was called with other arguments than we probed"
+OTHER_CALL = "its class has another forward or helper now, or it was called with other arguments than we probed"
 HIDDEN_BY_DECORATOR = "a decorator hides its forward"
 # On a generated subclass. Every copy of the package, of any release, knows such a class by the first.
 _SWAP, _INSTALLED = "_liger_swap", "_liger_installed"
@@ -60,6 +61,10 @@ class Swap(ABC, Generic[Facts]):
     def attributes(self, base: ModuleClass, facts: Facts) -> dict[str, Any]:
         """The subclass's `forward`, and whatever else it has."""
 
+    def premises(self, base: ModuleClass) -> Premises:
+        """What the facts rest on. A forward of ours steps aside while they do not hold."""
+        return premises_of(base)
+
     def choices(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.compare}
 
@@ -78,7 +83,7 @@ class _Installed(NamedTuple):
     kind: type
     facts: Any
     base: ModuleClass
-    plain_forward: Function
+    premises: Premises
     our_forward: Function
 
 
@@ -93,12 +98,12 @@ class View:
 
 
 @functools.cache
-def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Facts) -> ModuleClass:
+def _subclass(base: ModuleClass, premises: Premises, swap: Swap[Facts], facts: Facts) -> ModuleClass:
     attributes = swap.attributes(base, facts)
     attributes["forward"] = with_padding_back(base, attributes["forward"])
     forward = attributes["forward"]
     signature = vars(forward).get("__signature__")
-    functools.update_wrapper(forward, plain)
+    functools.update_wrapper(forward, base.forward)
     if signature is not None:  # accelerate would follow the link when it unwraps, and so drop our forward
         del forward.__wrapped__
         forward.__signature__ = signature
@@ -120,7 +125,7 @@ def _subclass(base: ModuleClass, plain: Function, swap: Swap[Facts], facts: Fact
         "__doc__": base.__doc__,
         "__reduce_ex__": __reduce_ex__,
         _SWAP: swap,
-        _INSTALLED: _Installed(type(swap), facts, base, plain, forward),
+        _INSTALLED: _Installed(type(swap), facts, base, premises, forward),
     }
     if hasattr(base, "kernel_layer_name"):
         namespace["__setattr__"] = __setattr__
@@ -133,7 +138,7 @@ def _patched_class(base: ModuleClass, swap: Swap[Any]) -> ModuleClass:
     if isinstance(facts, Left):  # a pickle's, under another release of its library
         warnings.warn(f"{base.__name__} is restored without its kernels: {facts.reason}.", stacklevel=1)
         return base
-    return _subclass(base, base.forward, swap, facts)  # type: ignore[arg-type]
+    return _subclass(base, swap.premises(base), swap, facts)  # type: ignore[arg-type]
 
 
 def blank_module(base: ModuleClass, swap: Swap[Any]) -> nn.Module:
@@ -171,9 +176,9 @@ def plain_class(module: nn.Module) -> ModuleClass:
 
 
 def runs_swap(module: nn.Module) -> bool:
-    """False for a patched module whose own class has been given another forward since."""
+    """False for a patched module whose own class has been given another forward since, or that another helper."""
     installed: _Installed | None = getattr(type(module), _INSTALLED, None)
-    return installed is None or installed.base.forward is installed.plain_forward
+    return installed is None or installed.premises.hold_for(module)
 
 
 def facts_of(module: nn.Module, kind: type[Swap[Facts]]) -> Facts | None:
@@ -193,7 +198,7 @@ def fusable_facts(module: nn.Module, kind: type[Swap[Facts]], *, harmless_hooks:
     installed: _Installed | None = getattr(cls, _INSTALLED, None)
     if installed is None or installed.kind is not kind:
         return f"is a {cls.__name__}, which does not have our kernel"
-    is_replaced = installed.base.forward is not installed.plain_forward or cls.forward is not installed.our_forward
+    is_replaced = not installed.premises.hold_for(module) or cls.forward is not installed.our_forward
     if is_replaced or cls.__call__ is not nn.Module.__call__:
         return "has been given another forward"
     return installed.facts if is_bare(module) else attachment(module, harmless=harmless_hooks) or installed.facts

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._recognize.loss_flow import NO_LOSS, LossFlow, loss_flow
+from .._recognize.premises import Premises, premises_of_copy
 from .._recognize.probe import Function, ModuleClass
 from .head.call import FUSED, UNFUSED
 from .head.find import scored_head
@@ -66,6 +67,9 @@ class ModelSwap(Swap[LossFlow | None]):
             return Left(HIDDEN_BY_DECORATOR)
         flow = loss_flow(base.forward)
         return Left(flow) if isinstance(flow, str) else flow
+
+    def premises(self, base: ModuleClass) -> Premises:
+        return premises_of_copy(base)
 
     def attributes(self, base: ModuleClass, facts: LossFlow | None) -> dict[str, object]:
         switches = self.switches

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..._recognize.hooks import attachment
 from ..._recognize.loss_flow import LossFlow, loss_flow, only_scales
+from ..._recognize.premises import is_as_shipped
 from ..._runtime.private import submodules_of
 from ...losses.causal_lm import LigerForCausalLMLoss
 from ..subclass import plain_class
@@ -18,7 +19,7 @@ def has_causal_loss_function(model: Any) -> bool:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     loss_function: object = model.loss_function
-    return loss_function is ForCausalLMLoss or loss_function is LigerForCausalLMLoss
+    return loss_function is LigerForCausalLMLoss or (loss_function is ForCausalLMLoss and is_as_shipped(loss_function))
 
 
 @torch.compiler.assume_constant_result

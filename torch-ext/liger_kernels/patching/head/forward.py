@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._recognize.hooks import is_watched
-from ..._recognize.loss_flow import LossFlow
+from ..._recognize.loss_flow import LossFlow, loss_flow
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.scored_tokens import LOSS_KEYWORDS
 from ..._runtime.private import has_hooks, submodules_of
@@ -193,6 +193,11 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
 
     viewing = redecorated(plain, on_view)  # the decorators still get the model itself
 
+    @torch.compiler.assume_constant_result
+    def has_that_flow() -> bool:
+        """A helper that gets the logits may have been replaced."""
+        return loss_flow(plain) == flow
+
     def forward(self: nn.Module, *inputs: Any, skip_logits: bool | None = None, **named: Any) -> ModelOutput:
         ours = {name: named.pop(name) for name in our_keywords if name in named}
         keywords = {name: named[name] for name in loss_keywords if named.get(name) is not None} | ours
@@ -212,7 +217,8 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
         if fuse and not fusing:
             skipped(self, FUSED, "skip_logits is False" if self.training else "evaluation keeps the logits")
 
-        head = _head_in(self, flow) if base.forward is plain else "the model's forward has been replaced"
+        is_as_recognized = base.forward is plain and has_that_flow()
+        head = _head_in(self, flow) if is_as_recognized else "the model's forward has been replaced"
         if isinstance(head, str):
             _give_way(self, head, ours, kernel=kernel, meant_to_fuse=fusing)
             with scored_by(unknown_loss(self, labels, named)):

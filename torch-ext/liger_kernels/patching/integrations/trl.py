@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..._recognize.premises import verdict
 from ..._recognize.probe import Function, examine, module_of_code
 from ..._runtime import PLAIN_TENSORS, autocast_dtype, why_reference
 from ...losses.labels import early_causal_labels
@@ -134,7 +135,7 @@ def _probe(theirs: type[torch.autograd.Function]) -> bool:
     return all(_agree(call, theirs) for call in calls)
 
 
-@functools.cache
+@verdict
 def _difference(theirs: type[torch.autograd.Function]) -> str | None:
     """How TRL's function differs from the one that we know."""
     forward = getattr(theirs, "forward", None)

@@ -67,12 +67,12 @@ class AdaptedExpertsSwap(Swap[None]):
         return None if finding.formula else Left(f"its forward is not the LoRA that we know: {finding.why_unknown}")
 
     def attributes(self, base: ModuleClass, facts: None) -> dict[str, Function]:
-        plain = base.forward
+        premises = self.premises(base)
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
             if torch.compiler.is_compiling():
                 return base.forward(self, *inputs, **named)
-            output = _with_factors(self, inputs) if not named and base.forward is plain else OTHER_CALL
+            output = _with_factors(self, inputs) if not named and premises.hold_for(self) else OTHER_CALL
             if not isinstance(output, str):
                 return output
             skipped(self, LORA, output)

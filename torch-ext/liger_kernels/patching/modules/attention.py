@@ -18,6 +18,7 @@ from ..._recognize.attention_input import ITSELF, InputFlow, input_flow
 from ..._recognize.hooks import RECORDER
 from ..._recognize.latent_keys import makes_latent_keys
 from ..._recognize.linears import fusable_projection, has_bias
+from ..._recognize.premises import Premises, premises_of, premises_of_copy, verdict
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.rotary import OneTensorFormula
 from ..._recognize.source import exact_tree
@@ -66,6 +67,7 @@ LINEAR_LAYERS = "linear layers open to fusion"
 class KeyMethod(NamedTuple):
     name: str
     function: Function
+    premises: Premises
 
 
 class AttentionFacts(NamedTuple):
@@ -93,11 +95,11 @@ def _asks_for_interface(code: CodeType) -> bool:
 
 def _key_methods(base: ModuleClass, source: Function) -> tuple[KeyMethod, ...]:
     named = {name: inspect.getattr_static(base, name, None) for name in source.__code__.co_names}
-    methods = [KeyMethod(name, each) for name, each in named.items() if isinstance(each, FunctionType)]
-    return tuple(method for method in methods if makes_latent_keys(method.function))
+    methods = {name: each for name, each in named.items() if isinstance(each, FunctionType) and makes_latent_keys(each)}
+    return tuple(KeyMethod(name, each, premises_of(each)) for name, each in methods.items())
 
 
-@functools.cache
+@verdict
 def _edits(
     forward: Function, rotaries: tuple[Rotary, ...], key_methods: tuple[KeyMethod, ...], *, fuse: bool, head_norms: bool
 ) -> Edits | None:
@@ -106,8 +108,8 @@ def _edits(
     if tree is None or not is_editable(tree, source.__globals__):
         return None
     callees = Callees(
-        rotaries={name: 1 if isinstance(formula, OneTensorFormula) else 2 for name, formula in rotaries},
-        take_norms=[name for name, formula in rotaries if takes_norms(formula)],
+        rotaries={name: 1 if isinstance(formula, OneTensorFormula) else 2 for name, formula, _ in rotaries},
+        take_norms=[name for name, formula, _ in rotaries if takes_norms(formula)],
         key_methods=[method.name for method in key_methods],
     )
     of_input = input_flow(tree, source.__globals__) if fuse and decorators_pass_through(forward) else None
@@ -153,13 +155,17 @@ class AttentionSwap(Swap[AttentionFacts]):
         convolution = convolution_facts(base) if self.causal_conv else None
         return AttentionFacts(rotaries, callers, methods, edits, _asks_for_interface(source.__code__), convolution)
 
+    def premises(self, base: ModuleClass) -> Premises:
+        return premises_of_copy(base)
+
     def attributes(self, base: ModuleClass, facts: AttentionFacts) -> dict[str, Function]:
+        premises = self.premises(base)
         plain, has_rotary, switch = base.forward, self.has_rotary, self.switch
         convolves, leaves_convolution = facts.convolution is not None, convolution_facts(base) and not self.causal_conv
         redirected = redecorated(plain, _our_source(inspect.unwrap(plain), facts, fuse=self.fuse_projections))
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
-            if base.forward is not plain:
+            if not premises.hold_for(self):
                 skipped(self, switch, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             if convolves and not enter_convolution(self):
@@ -173,7 +179,7 @@ class AttentionSwap(Swap[AttentionFacts]):
             return redirected(self, *inputs, **named)
 
         methods = {method.__name__: method for method in METHODS}
-        methods |= {name: keys_method(name, function) for name, function in facts.key_methods}
+        methods |= {method.name: keys_method(*method) for method in facts.key_methods}
         return {"forward": forward, **{method_name(name): method for name, method in methods.items()}}
 
 
@@ -242,8 +248,8 @@ def _why_not_first(module: nn.Module, flow: InputFlow, names: Sequence[str], pro
     """Why the projections cannot come before what the forward does to its input first, or asks it."""
     if flow.maskings:
         namespace = inspect.unwrap(type(module).forward).__globals__
-        for name, function in flow.maskings.values():
-            if namespace.get(name) is not function:
+        for name, function, premises in flow.maskings.values():
+            if namespace.get(name) is not function or not premises.hold():
                 return f"{name} has been replaced"
         if has_bias(projection):
             return "attention masks its input before linear layers with biases"

@@ -10,6 +10,7 @@ from ..._recognize import latent_keys as names
 from ..._recognize.adapters import is_adapted
 from ..._recognize.attention_input import ITSELF
 from ..._recognize.linears import fusable_projection
+from ..._recognize.premises import Premises
 from ..._recognize.probe import Function
 from ..._runtime.private import submodules_of
 from ...fused.gated_output import gated_output
@@ -171,7 +172,7 @@ def concatenated(self: nn.Module, tensors: Any, axis: int) -> Tensor:
     return torch.cat(tensors, dim=axis)
 
 
-def keys_method(name: str, plain: Function) -> Function:
+def keys_method(name: str, plain: Function, premises: Premises) -> Function:
     """For the method of that name, which `makes_latent_keys`."""
 
     def keys_and_values(self: nn.Module, latent: Any, shared: Tensor) -> tuple[Tensor, Tensor]:
@@ -182,7 +183,7 @@ def keys_method(name: str, plain: Function) -> Function:
         own_size, value_size = getattr(self, names.OWN_SIZE), getattr(self, names.VALUE_SIZE)
         *tokens, _ = latent.shape
         fits = len(tokens) == 3 and tokens[1] == 1 and shared.shape == (*tokens, getattr(self, names.SHARED_SIZE))
-        if not fits or getattr(method, "__func__", None) is not plain:
+        if not fits or getattr(method, "__func__", None) is not plain or not premises.hold():
             skipped(self, LATENT_KEYS, f"{name} has been replaced, or was called in a way that we did not probe")
             return method(settled(latent), shared)
         batch, _, steps = tokens

@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ... import _runtime as rt
 from ..._recognize.convolutions import ConvFormula, examine_convolution, examine_update, written_function
+from ..._recognize.premises import Premises, premises_of, premises_of_copy
 from ..._recognize.probe import Function, ModuleClass
 from ...ops.causal_conv.op import causal_conv1d_update
 from ..integrations.convolution_calls import convolve, despite, why_no_kernel
@@ -28,6 +29,7 @@ Namespace = Mapping[str, Any]
 class ConvFacts(NamedTuple):
     methods: tuple[str, ...]  #: those that call the convolution, by themselves or through a helper
     known: tuple[str, ...]  #: the functions that a trial has verified, among the globals of the model's file
+    premises: Premises  #: of those, and of the helpers between
 
 
 def _globals_called(function: object) -> list[str]:
@@ -69,7 +71,9 @@ def _recognize(base: ModuleClass) -> ConvFacts | Left | None:
     unknown = {name: finding.why_unknown for name, finding in findings if finding.formula is None}
     if _CONVOLUTION in unknown or len(unknown) == len(dict(findings)):
         return Left("; ".join(f"{name} is not a known convolution: {why}" for name, why in unknown.items()))
-    return ConvFacts(callers, tuple(name for name in dict(findings) if name not in unknown))
+    sources = [inspect.unwrap(methods[name]) for name in callers]
+    premises = premises_of(*(source.__globals__[name] for source in sources for name in _globals_called(source)))
+    return ConvFacts(callers, tuple(name for name in dict(findings) if name not in unknown), premises)
 
 
 def convolution_facts(base: ModuleClass) -> ConvFacts | None:
@@ -78,8 +82,14 @@ def convolution_facts(base: ModuleClass) -> ConvFacts | None:
     return facts if isinstance(facts, ConvFacts) and facts.methods == ("forward",) else None
 
 
+def _watch(namespace: Namespace, name: str) -> Callable[[], bool]:
+    """The result says whether that global still is what it is now."""
+    plain, premises = namespace[name], premises_of(namespace[name])
+    return lambda: namespace[name] is plain and premises.hold_for()
+
+
 def _our_convolution(namespace: Namespace, formula: ConvFormula) -> Function:
-    plain = namespace[_CONVOLUTION]
+    is_as_recognized = _watch(namespace, _CONVOLUTION)
 
     def convolution(
         hidden_states: Tensor,
@@ -89,7 +99,7 @@ def _our_convolution(namespace: Namespace, formula: ConvFormula) -> Function:
         dilation: int = 1,
         **named: Any,
     ) -> Tensor:
-        obstacle = None if namespace[_CONVOLUTION] is plain else f"{_CONVOLUTION} has been replaced"
+        obstacle = None if is_as_recognized() else f"{_CONVOLUTION} has been replaced"
         obstacle = obstacle or formula.obstacle(activation, dilation, named)
         obstacle = obstacle or why_no_kernel(formula, hidden_states, weight, named)
         if obstacle is None:
@@ -103,7 +113,7 @@ def _our_convolution(namespace: Namespace, formula: ConvFormula) -> Function:
 
 
 def _our_update(namespace: Namespace, formula: ConvFormula) -> Function:
-    plain = namespace[_UPDATE]
+    is_as_recognized = _watch(namespace, _UPDATE)
 
     def update(
         hidden_states: Tensor,
@@ -112,7 +122,7 @@ def _our_update(namespace: Namespace, formula: ConvFormula) -> Function:
         bias: Tensor | None = None,
         activation: str | None = None,
     ) -> Tensor:
-        obstacle = None if namespace[_UPDATE] is plain else f"{_UPDATE} has been replaced"
+        obstacle = None if is_as_recognized() else f"{_UPDATE} has been replaced"
         obstacle = obstacle or formula.obstacle(activation, 1, {}) or rt.why_reference(hidden_states, weight)
         if obstacle is None:
             ran(CALLER, CAUSAL_CONV, hidden_states, conv_state, weight, bias)
@@ -124,11 +134,11 @@ def _our_update(namespace: Namespace, formula: ConvFormula) -> Function:
 
 
 def _our_helper(namespace: Namespace, name: str, aliases: Mapping[str, str]) -> Function:
-    plain = namespace[name]
-    redirected = with_aliases(written_function(plain), aliases)
+    is_as_recognized = _watch(namespace, name)
+    redirected = with_aliases(written_function(namespace[name]), aliases)
 
     def helper(*inputs: Any, **named: Any) -> object:
-        if namespace[name] is plain:
+        if is_as_recognized():
             return redirected(*inputs, **named)
         skipped(CALLER, CAUSAL_CONV, f"{name} has been replaced")
         return namespace[name](*inputs, **named)
@@ -142,14 +152,14 @@ def convolution_aliases(source: Function, facts: ConvFacts) -> dict[str, str]:
     for name, function in _functions_reached(source):
         formula = _EXAMINE[name](function).formula
         if name in facts.known and formula is not None:
-            aliases[name] = alias_for(f"{name}_{id(function):x}")
+            aliases[name] = alias_for(f"{name}_{id(premises_of(function)):x}")
             namespace.setdefault(
                 aliases[name], (_our_update if name == _UPDATE else _our_convolution)(namespace, formula)
             )
     of_functions = dict(aliases)
     for name in _globals_called(source):
         if name not in _EXAMINE and getattr(written_function(namespace[name]), "__globals__", None) is namespace:
-            identities = "_".join(f"{id(namespace[each]):x}" for each in (name, *of_functions))
+            identities = "_".join(f"{id(premises_of(namespace[each])):x}" for each in (name, *of_functions))
             aliases[name] = alias_for(f"{name}_{identities}")
             namespace.setdefault(aliases[name], _our_helper(namespace, name, of_functions))
     return aliases
@@ -177,7 +187,12 @@ class ConvSwap(Swap[ConvFacts]):
     def recognize(self, base: ModuleClass) -> ConvFacts | Left:
         return _recognize(base) or Left(f"it does not call {_CONVOLUTION}")
 
+    def premises(self, base: ModuleClass) -> Premises:
+        facts = self.recognize(base)
+        return premises_of_copy(base, *(() if isinstance(facts, Left) else facts.methods))
+
     def attributes(self, base: ModuleClass, facts: ConvFacts) -> dict[str, Function]:
+        premises = self.premises(base)
         methods = {}
         for name in facts.methods:
             source = inspect.unwrap(getattr(base, name))
@@ -186,7 +201,7 @@ class ConvSwap(Swap[ConvFacts]):
         redirected = methods.get("forward", plain)
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
-            if base.forward is not plain:
+            if not premises.hold_for(self):
                 skipped(self, CAUSAL_CONV, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             return (redirected if enter_convolution(self) else plain)(self, *inputs, **named)

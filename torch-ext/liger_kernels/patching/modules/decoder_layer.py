@@ -15,6 +15,7 @@ from ..._recognize.activations import activation_of
 from ..._recognize.adapters import is_adapted
 from ..._recognize.checkpoints import output_is_unread
 from ..._recognize.layer_flow import FusedStep, Part, with_fusions
+from ..._recognize.premises import Premises, premises_of_copy
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.source import with_body
 from ..._recognize.steps import followed_source, steps_of
@@ -109,7 +110,11 @@ class LayerSwap(Swap[LayerFacts]):
         only_called = tuple(name for name in calls if name is not None and calls[name] == uses[name])
         return LayerFacts(() if gives_self_away(tree) else only_called)
 
+    def premises(self, base: ModuleClass) -> Premises:
+        return premises_of_copy(base)
+
     def attributes(self, base: ModuleClass, facts: LayerFacts) -> dict[str, Function]:
+        premises = self.premises(base)
         plain, source = base.forward, inspect.unwrap(base.forward)
         passes_output_on = decorators_pass_through(plain)
         #: By the names and the classes of a layer's parts.
@@ -136,7 +141,7 @@ class LayerSwap(Swap[LayerFacts]):
         decorated = redecorated(plain, layer)
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
-            if base.forward is not plain:
+            if not premises.hold_for(self):
                 skipped(self, "fuse_layers", OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             return decorated(self, *inputs, **named)

@@ -65,12 +65,12 @@ class DenseExpertsSwap(Swap[None]):
         return None if finding.formula else Left(finding.why_unknown)
 
     def attributes(self, base: Block, facts: None) -> dict[str, Function]:
-        plain = base.forward
+        premises = self.premises(base)
 
         def forward(self: Block, *inputs: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
             if not self.training or torch.compiler.is_compiling():
                 return base.forward(self, *inputs, **named)
-            gate = _gate_now(self) if not named and len(inputs) == 1 and base.forward is plain else OTHER_CALL
+            gate = _gate_now(self) if not named and len(inputs) == 1 and premises.hold_for(self) else OTHER_CALL
             if not isinstance(gate, str):
                 gate = why_reference(*inputs, self.experts.gate_up_proj, self.experts.down_proj) or gate
             if isinstance(gate, str):

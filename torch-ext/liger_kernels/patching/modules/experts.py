@@ -1,6 +1,5 @@
 """The experts of transformers' experts interface: all of them fused in training, and otherwise their gate."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from ..._recognize.checkpoints import same_in_both_forwards
 from ..._recognize.dense_experts import examine_experts
 from ..._recognize.expert_weights import Factors, grouped_linear_of
 from ..._recognize.gates import MOE, gate_of
+from ..._recognize.premises import Premises, is_as_shipped, premises_of_copy, verdict
 from ..._recognize.probe import Function, ModuleClass, module_of_code
 from ..._recognize.source import attributes
 from ..._runtime import why_reference
@@ -36,12 +36,12 @@ _NEEDS_ROUTING = "its gate is fused only with the routing"
 _NO_INTERFACE = "its experts do not go through transformers' experts interface"
 
 
-@functools.cache
+@verdict
 def _implementations(forward: Function, grouped: Function) -> Mapping[str, Function] | None:
     """Those among which this forward chooses, if the `grouped` one asks a module nothing new."""
     if any(getattr(function, "__globals__", None) is not vars(sys.modules[MOE]) for function in (forward, grouped)):
         return None
-    known = set() < attributes(grouped) <= _KNOWN
+    known = set() < attributes(grouped) <= _KNOWN and is_as_shipped(grouped)
     return inspect.getclosurevars(forward).nonlocals.get("experts_interface") if known else None
 
 
@@ -140,8 +140,12 @@ class ExpertsSwap(Swap[None]):
     def recognize(self, base: ModuleClass) -> Left | None:
         return None if MOE in sys.modules and hasattr(base, "_apply_gate") else Left(_NO_INTERFACE)
 
+    def premises(self, base: ModuleClass) -> Premises:
+        return premises_of_copy(base)
+
     def attributes(self, base: ExpertsModule, facts: None) -> dict[str, Function]:
-        plain, fuse = base.forward, self.fuse
+        premises = self.premises(base)
+        fuse = self.fuse
 
         def _apply_gate(self: ExpertsModule, both: Tensor) -> Tensor:
             gate = gate_of(self, base._apply_gate)
@@ -155,7 +159,7 @@ class ExpertsSwap(Swap[None]):
             enter(self, "glu", "its experts_implementation does not call our activation")
             if not (fuse and self.training) or torch.compiler.is_compiling():
                 return base.forward(self, *inputs, **named)
-            output = fused_output(self, inputs, {}) if not named and base.forward is plain else OTHER_CALL
+            output = fused_output(self, inputs, {}) if not named and premises.hold_for(self) else OTHER_CALL
             if not isinstance(output, str):
                 return output
             skipped(self, "routing", output)

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._recognize.checkpoints import same_in_both_forwards
 from ..._recognize.hooks import attachment
 from ..._recognize.hyper_connections import HyperFormula, examine_hyper_connection, is_candidate
+from ..._recognize.premises import Premises, premises_of
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.source import with_body
 from ..._recognize.steps import followed_source
@@ -49,12 +50,12 @@ _opened = WeakIdKeyDictionary()
 
 class _Facts(NamedTuple):
     formula: HyperFormula
-    norm_forward: Function
+    of_norm: Premises
 
 
 @same_in_both_forwards
-def _norm_obstacle(norm: nn.Module, probed_class: ModuleClass, probed_forward: Function) -> str | None:
-    if plain_class(norm) is not probed_class or probed_class.forward is not probed_forward or not runs_swap(norm):
+def _norm_obstacle(norm: nn.Module, probed_class: ModuleClass, premises: Premises) -> str | None:
+    if plain_class(norm) is not probed_class or not premises.hold_for(norm) or not runs_swap(norm):
         return "is not the norm that we probed"
     return attachment(norm)
 
@@ -69,13 +70,14 @@ class HyperConnectionSwap(Swap[_Facts]):
         finding = examine_hyper_connection(base, self.norm_name, self.norm_class)
         if finding.formula is None:
             return Left(f"its forward is not a known hyper-connection: {finding.why_unknown}")
-        return _Facts(finding.formula, self.norm_class.forward)
+        return _Facts(finding.formula, premises_of(self.norm_class))
 
     def attributes(self, base: ModuleClass, facts: _Facts) -> dict[str, Function]:
-        plain, (formula, norm_forward), norm_name, norm_class = base.forward, facts, self.norm_name, self.norm_class
+        premises = self.premises(base)
+        (formula, of_norm), norm_name, norm_class = facts, self.norm_name, self.norm_class
 
         def obstacle(self: nn.Module, norm: nn.Module, x: Tensor) -> str | None:
-            if why_not := _norm_obstacle(norm, norm_class, norm_forward):
+            if why_not := _norm_obstacle(norm, norm_class, of_norm):
                 return f"{norm_name} {why_not}"
             if why_not := why_reference(x, *formula.parameters(self)):
                 return why_not
@@ -84,7 +86,7 @@ class HyperConnectionSwap(Swap[_Facts]):
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor | tuple[Tensor, ...]:
             norm = submodules_of(self)[norm_name]
-            is_other_call = named or len(inputs) != 1 or base.forward is not plain
+            is_other_call = named or len(inputs) != 1 or not premises.hold_for(self)
             if why_not := OTHER_CALL if is_other_call else obstacle(self, norm, inputs[0]):
                 skipped(self, SWITCH, why_not)
                 return base.forward(self, *inputs, **named)
@@ -164,6 +166,7 @@ class StreamMixingSwap(Swap[tuple[Mixing, ...]]):
         return mixings if can_redecorate(base.forward) else Left(HIDDEN_BY_DECORATOR)
 
     def attributes(self, base: ModuleClass, mixings: tuple[Mixing, ...]) -> dict[str, Function]:
+        premises = self.premises(base)
         plain = base.forward
         decorated = redecorated(plain, _with_our_mixing(inspect.unwrap(plain), mixings))
 
@@ -171,7 +174,7 @@ class StreamMixingSwap(Swap[tuple[Mixing, ...]]):
             return _mix(self, mixings[number], *operands)
 
         def forward(self: nn.Module, *inputs: Any, **named: Any) -> object:
-            if base.forward is not plain:
+            if not premises.hold_for(self):
                 skipped(self, MIXING, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             return decorated(self, *inputs, **named)

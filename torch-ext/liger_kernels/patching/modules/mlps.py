@@ -10,6 +10,7 @@ from ..._recognize.activations import activation_of
 from ..._recognize.adapters import is_adapted
 from ..._recognize.linears import fusable_mlp, fusable_projection
 from ..._recognize.mlps import LINEAR_NAMES, MlpFormula, examine_mlp
+from ..._recognize.premises import is_as_shipped
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime.private import parameters_of, submodules_of
 from ...fused.gated_mlp import MLP, gated_mlp
@@ -53,11 +54,12 @@ class MlpSwap(Swap[MlpFormula]):
         return examine_mlp(base, True).formula or Left("its forward is not a known gated MLP")
 
     def attributes(self, base: ModuleClass, formula: MlpFormula) -> dict[str, Function]:
+        premises = self.premises(base)
         plain, fuse = base.forward, self.fuse
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
             activation = formula.activation_of(self)
-            if named or len(inputs) != 1 or activation is None or base.forward is not plain:
+            if named or len(inputs) != 1 or activation is None or not premises.hold_for(self):
                 skipped(self, "glu", OTHER_CALL if activation else "its activation has a hook or no kernel")
                 return base.forward(self, *inputs, **named)
             (x,) = inputs
@@ -84,14 +86,15 @@ class MlpSwap(Swap[MlpFormula]):
 class ReluSquaredSwap(Swap[None]):
     saved_as = "relu_squared"
 
-    def recognize(self, base: ModuleClass) -> None:
+    def recognize(self, base: ModuleClass) -> Left | None:
         """Its class is one of transformers' that are known by name."""
+        return None if is_as_shipped(base) else Left("its forward has been changed")
 
     def attributes(self, base: ModuleClass, facts: None) -> dict[str, Function]:
-        plain = base.forward
+        premises = self.premises(base)
 
         def forward(self: nn.Module, input: Tensor) -> Tensor:
-            if base.forward is not plain or not input.dim():
+            if not premises.hold_for(self) or not input.dim():
                 skipped(self, "relu_squared", OTHER_CALL)
                 return base.forward(self, input)
             ran(self, "relu_squared", input)

@@ -1,6 +1,7 @@
 """RMSNorm and LayerNorm.
 
-Each forward steps aside for a call that it was not probed with, and once another tool has given the class a new one.
+Each forward steps aside for a call that it was not probed with, and once another tool has given the class a new one, or
+another helper.
 """
 
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._recognize.activations import ACTIVATION_KEYS
 from ..._recognize.norms import EPS_NAMES, NormFormula, examine_norm
+from ..._recognize.premises import is_as_shipped
 from ..._recognize.probe import Function, ModuleClass
 from ..._runtime import autocast_dtype
 from ..._runtime.private import submodules_of
@@ -53,11 +55,12 @@ class RmsNormSwap(Swap[NormFormula]):
         return examine_norm(base, self.with_scale, True).formula or Left("its forward is not a known norm")
 
     def attributes(self, base: ModuleClass, formula: NormFormula) -> dict[str, Function]:
+        premises = self.premises(base)
         plain, n_inputs, kernel = base.forward, 2 if formula.gated else 1, switch_of(formula)
 
         def forward(self: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
             activation = _gate_activation(self, formula)
-            if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or base.forward is not plain:
+            if named or len(inputs) != n_inputs or inputs[-1] is None or not activation or not premises.hold_for(self):
                 skipped(self, kernel, OTHER_CALL)
                 return base.forward(self, *inputs, **named)
             x, gate = inputs if formula.gated else (inputs[0], None)
@@ -84,13 +87,14 @@ class LayerNormSwap(Swap[None]):
     saved_as = "layer_norm"
 
     def recognize(self, base: ModuleClass) -> Left | None:
-        return None if base.forward is nn.LayerNorm.forward else Left("its forward is not torch's LayerNorm")
+        is_torchs = base.forward is nn.LayerNorm.forward and is_as_shipped(base)
+        return None if is_torchs else Left("its forward is not torch's LayerNorm")
 
     def attributes(self, base: ModuleClass, facts: None) -> dict[str, Function]:
-        plain = base.forward
+        premises = self.premises(base)
 
         def forward(self: nn.LayerNorm, input: Tensor) -> Tensor:
-            if base.forward is not plain or input.shape[-1:] != self.normalized_shape:
+            if not premises.hold_for(self) or input.shape[-1:] != self.normalized_shape:
                 skipped(self, "layer_norm", OTHER_CALL)
                 return base.forward(self, input)
             ran(self, "layer_norm", input, self.weight)
@@ -102,7 +106,9 @@ class LayerNormSwap(Swap[None]):
 def find_norm(module: nn.Module) -> Found:
     if type(module).forward is nn.LayerNorm.forward:
         one_axis = len(vars(module)["normalized_shape"]) == 1
-        return LayerNormSwap() if one_axis else Left("it normalises over several axes")
+        if not one_axis:
+            return Left("it normalises over several axes")
+        return LayerNormSwap().recognize(type(module)) or LayerNormSwap()
     if submodules_of(module) or not any(name in vars(module) for name in EPS_NAMES):
         return None
     swap = RmsNormSwap(with_scale=bool(getattr(module, "with_scale", True)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._recognize.premises import Premises
 from ..._recognize.probe import Function
 from ..._recognize.rotary import ComplexFormula, OneTensorFormula, RotaryFormula, SectionFormula, TableFormula
 from ...ops.norm_rope.op import norm_and_rotate, norm_and_rotate_one
@@ -144,13 +145,13 @@ def _turn_tail(q: Piece, k: Tensor, rotation: _Rotation) -> tuple[TurnedTail, Te
     return TurnedTail(q.source, whole, options.rotary_dim), k
 
 
-def replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFormula) -> Function:
+def replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFormula, premises: Premises) -> Function:
     """Ours for the calls that were probed. The rest go to whatever has that name by then."""
     plain = namespace[name]
 
     def rotary(*inputs: Any, **named: Any) -> Pair | Tensor:
         try:
-            turned = _ours(formula, inputs, named) if namespace[name] is plain else None
+            turned = _ours(formula, inputs, named) if namespace[name] is plain and premises.hold_for() else None
         except ValueError:  # shapes that only PyTorch broadcasts
             turned = None
         if turned is not None:
@@ -161,13 +162,21 @@ def replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFor
     return rotary
 
 
-def tail_replacement(namespace: Mapping[str, Function], name: str, formula: RotaryFormula) -> Function:
+def tail_replacement(
+    namespace: Mapping[str, Function], name: str, formula: RotaryFormula, premises: Premises
+) -> Function:
     """The same where q may be the last channels of a tensor, and will be joined to the others again."""
-    plain, rotary = namespace[name], replacement(namespace, name, formula)
+    plain, rotary = namespace[name], replacement(namespace, name, formula, premises)
 
     def rotary_of_tail(q: Any, *others: Any, **named: Any) -> object:
         inputs = tuple([settled(x) for x in (q, *others)])
-        if isinstance(q, Piece) and q.is_tail and q.piece.shape[-1] and namespace[name] is plain:
+        if (
+            isinstance(q, Piece)
+            and q.is_tail
+            and q.piece.shape[-1]
+            and namespace[name] is plain
+            and premises.hold_for()
+        ):
             try:
                 if rotation := _of_whole_heads(formula, inputs, named):
                     return _turn_tail(q, inputs[1], rotation)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ..._recognize.premises import Premises, premises_of
 from ..._recognize.probe import Function, codes_in
 from ..._recognize.rotary import RotaryFormula, rotary_formula
 from ..wrappers import alias_for, with_aliases
@@ -18,6 +19,7 @@ _ROTARY_NAME = re.compile(r"apply_\w*(rotary|rope)")
 class Rotary(NamedTuple):
     name: str  #: among the globals of the model's file
     formula: RotaryFormula
+    premises: Premises
 
 
 class RotaryCaller(NamedTuple):
@@ -25,6 +27,7 @@ class RotaryCaller(NamedTuple):
 
     name: str
     rotaries: tuple[Rotary, ...]
+    premises: Premises
 
 
 @functools.cache
@@ -42,14 +45,16 @@ def rotaries_called(function: object) -> dict[str, RotaryFormula | None]:
     return {name: rotary_formula(function.__globals__.get(name)) for name in _rotary_names(function.__code__)}
 
 
-def known_rotaries(function: object) -> tuple[Rotary, ...]:
-    called = rotaries_called(function)
-    return tuple(Rotary(name, formula) for name, formula in called.items() if formula is not None)
+def known_rotaries(function: Any) -> tuple[Rotary, ...]:
+    known = {name: formula for name, formula in rotaries_called(function).items() if formula is not None}
+    return tuple(Rotary(name, formula, premises_of(function.__globals__[name])) for name, formula in known.items())
 
 
 def rotary_callers(source: Function) -> tuple[RotaryCaller, ...]:
-    unknown = [name for name, formula in rotaries_called(source).items() if formula is None]
-    callers = [RotaryCaller(name, known_rotaries(source.__globals__.get(name))) for name in unknown]
+    unknown = {
+        name: source.__globals__.get(name) for name, formula in rotaries_called(source).items() if formula is None
+    }
+    callers = [RotaryCaller(name, known_rotaries(each), premises_of(each)) for name, each in unknown.items()]
     return tuple(caller for caller in callers if caller.rotaries)
 
 
@@ -59,29 +64,31 @@ def unknown_rotaries(source: Function) -> str:
     return " and ".join(name for name, formula in called.items() if formula is None and name not in served)
 
 
-def _install(namespace: dict[str, Any], name: str, ours: object, kind: str = "") -> str:
+def _install(namespace: dict[str, Any], called: Rotary | RotaryCaller, ours: object, kind: str = "") -> str:
     """Puts ours beside the global of that name, so that the code still sees what others change there."""
-    alias = alias_for(f"{name}{kind}_{id(namespace[name]):x}")
+    alias = alias_for(f"{called.name}{kind}_{id(called.premises):x}")
     namespace.setdefault(alias, ours)
     return alias
 
 
 def install_rotaries(namespace: dict[str, Any], rotaries: tuple[Rotary, ...]) -> dict[str, str]:
-    return {name: _install(namespace, name, replacement(namespace, name, formula)) for name, formula in rotaries}
+    return {each.name: _install(namespace, each, replacement(namespace, *each)) for each in rotaries}
 
 
 def _caller_replacement(namespace: Mapping[str, Function], caller: RotaryCaller) -> Function:
     name, plain = caller.name, namespace[caller.name]
     ours = with_aliases(plain, install_rotaries(plain.__globals__, caller.rotaries))
-    return lambda *inputs, **named: (ours if namespace[name] is plain else namespace[name])(*inputs, **named)
+
+    def call(*inputs: object, **named: object) -> object:
+        is_as_recognized = namespace[name] is plain and caller.premises.hold_for()
+        return (ours if is_as_recognized else namespace[name])(*inputs, **named)
+
+    return call
 
 
 def install_callers(namespace: dict[str, Any], callers: tuple[RotaryCaller, ...]) -> dict[str, str]:
-    return {each.name: _install(namespace, each.name, _caller_replacement(namespace, each)) for each in callers}
+    return {each.name: _install(namespace, each, _caller_replacement(namespace, each)) for each in callers}
 
 
 def install_tail_rotaries(namespace: dict[str, Any], rotaries: tuple[Rotary, ...]) -> dict[str, str]:
-    return {
-        name: _install(namespace, name, tail_replacement(namespace, name, formula), kind="_tail")
-        for name, formula in rotaries
-    }
+    return {each.name: _install(namespace, each, tail_replacement(namespace, *each), kind="_tail") for each in rotaries}

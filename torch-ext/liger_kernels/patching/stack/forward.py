@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ... import _runtime as rt
 from ..._recognize.layer_stack import LayerStack, layer_stack
+from ..._recognize.premises import premises_of_copy
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.token_mixing import CACHES, MASK
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, View
@@ -98,8 +99,10 @@ def forward_with_stack(base: ModuleClass, switches: Switches) -> Function | None
 
     viewing = plain if why_never else redecorated(plain, on_view)
 
+    premises = premises_of_copy(base)
+
     def obstacle_in(model: nn.Module, named: Mapping[str, object]) -> str | None:
-        if why_never or base.forward is not plain:
+        if why_never or not premises.hold_for(model):
             return why_never or OTHER_CALL
         if any(named.get(name) is not None for name in CACHES):
             return "the call continues from a cache"

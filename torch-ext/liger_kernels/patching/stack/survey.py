@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._recognize.between_layers import why_interlude_may_mix
 from ..._recognize.hooks import RECORDER, attachment, only_moves_parameters, origin
+from ..._recognize.premises import premises_of
 from ..._recognize.token_mixing import (
     TOKEN_AXES,
     Needs,
@@ -148,7 +149,7 @@ def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall
     called = [module for module in modules if type(module) not in _HOLDERS]
     attached = list(filterfalse(private.is_bare, (*called, norm)))
     kinds: dict[type[nn.Module], nn.Module] = dict(zip(types, modules, strict=True))
-    forwards = [(cls.forward, plain_class(module).forward) for cls, module in kinds.items()]
+    forwards = [(cls.forward, premises_of(plain_class(module))) for cls, module in kinds.items()]
     is_causal = all(vars(module).get("is_causal", True) for module in called)
     interludes, roles = tuple(_interludes_in(calls)), tuple(mask.is_for_mixers for mask in masks)
     structure = types, tuple(forwards), tuple(_form_of(calls[0], x)), is_causal, interludes, roles

@@ -25,6 +25,7 @@ from .probe import (
     module_of_code,
     noise,
     original_function,
+    require_torchs_own,
     same,
 )
 
@@ -104,6 +105,7 @@ def _signature(function: object) -> str:
 
 def _require_no_special_case(function: Function) -> None:
     """It may only ask whether it has a bias or an activation, and the trial tries both."""
+    require_torchs_own(function)
     code = function.__code__
     if function.__closure__ or any(inspect.iscode(constant) for constant in code.co_consts):
         raise UnknownForward("it is a closure, or makes one")

@@ -42,6 +42,10 @@ def module_of_code(function: object) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
+def is_torchs(module_name: str) -> bool:
+    return module_name.partition(".")[0] == "torch"
+
+
 def _is_of_library(function: object) -> bool:
     home = module_of_code(function)
     is_pythons = home.partition(".")[0] in sys.stdlib_module_names
@@ -82,6 +86,7 @@ class _Walk:
         self.functions: list[FunctionType] = []
         self.unfollowed: list[FunctionType] = []  #: those of `_LIBRARIES`
         self.methods: list[str] = []
+        self.replaced: list[str] = []  #: functions of torch's, in whose place another tool has put its own
         #: Each function that was found by a name, after the class or the globals that have the name.
         self.names: list[tuple[Any, str, FunctionType]] = []
         self.seen: dict[int, object] = {}
@@ -113,6 +118,9 @@ class _Walk:
                 return self.attribute(type(owner), name)
             value = getattr(owner, name)
         self.require(f"{{}}.{name} {'is' if getattr(owner, name) is value else '=='} {{}}", owner, value)
+        is_in_torch = isinstance(owner, ModuleType) and is_torchs(owner.__name__)
+        if is_in_torch and isinstance(value, FunctionType) and not is_torchs(module_of_code(value)):
+            self.replaced.append(name)
         if isinstance(owner, type) and isinstance(value, FunctionType):
             self.names.append((owner, name, value))
         return value
@@ -203,7 +211,7 @@ class Premises:
 
     def __init__(self, walk: _Walk) -> None:
         self.functions, self.unfollowed = tuple(walk.functions), tuple(walk.unfollowed)
-        self.methods, self._names = tuple(walk.methods), tuple(walk.names)
+        self.methods, self.replaced, self._names = tuple(walk.methods), tuple(walk.replaced), tuple(walk.names)
         conditions = " and ".join(walk.conditions) or "True"
         namespace: dict[str, Any] = dict(walk.values)
         exec(f"def hold():\n try: return bool({conditions})\n except Exception: return False", namespace)

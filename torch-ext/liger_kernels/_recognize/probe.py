@@ -19,8 +19,8 @@ import torch
 
 from .._runtime.private import SMOOTH_OPS, TorchDispatchMode
 from .premises import codes_in as codes_in
+from .premises import is_torchs, premises_of, verdict
 from .premises import module_of_code as module_of_code
-from .premises import premises_of, verdict
 
 Formula = TypeVar("Formula")
 #: A module's class. Its `forward` is anyone's code.
@@ -66,14 +66,21 @@ class OnlyKnownOps(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def require_torchs_own(function: Function) -> None:
+    """Our formulas would call the replacement too, and agree. The kernels would not."""
+    for name in premises_of(function).replaced:
+        raise UnknownForward(f"another tool has replaced torch's `{name}`")
+
+
 def _require_straight(function: object) -> None:
     """Neither the function nor a helper that it reaches may branch, import, or store anything but locals."""
     if not isinstance(function, FunctionType):
         raise UnknownForward(f"it is a {type(function).__name__}, not a Python function")
+    require_torchs_own(function)
     reached = premises_of(function)
     for each in (*reached.functions, *reached.unfollowed):
         home = module_of_code(each)
-        if home.partition(".")[0] != "torch" and (home, each.__name__) not in _SHAPE_HELPERS:
+        if not is_torchs(home) and (home, each.__name__) not in _SHAPE_HELPERS:
             _require_straight_code(each.__code__)
             if each in reached.unfollowed and not hasattr(each, "__wrapped__"):
                 raise UnknownForward(f"it calls `{each.__name__}` of {home}")

@@ -1,6 +1,7 @@
 """Each small edit to a body of transformers' that we know is either declined or computed right.
 
-`LIGER_KERNELS_EXAMPLES` is the number of edits to each body, and `SWEEP_SEED` chooses them.
+`LIGER_KERNELS_EXAMPLES` is the number of edits to each body, and `SWEEP_SEED` chooses them. A body that needs a whole
+model or its experts gets a fifth as many.
 """
 
 import copy
@@ -8,19 +9,21 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import NamedTuple
 
 import pytest
 import torch
+from torch import nn
 
-from liger_kernels import patch
+from liger_kernels import layers, patch
 from liger_kernels._recognize.convolutions import written_function
 
-from ..patching.models import assert_same_gradients, batch, build
+from ..patching.models import assert_same_gradients, batch, build, config_of
 from .mutants import mutants
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:liger_kernels")]
-EDITS, SEED = int(os.environ.get("LIGER_KERNELS_EXAMPLES", "10")), int(os.environ.get("SWEEP_SEED", "0"))
+EDITS, SEED = int(os.environ.get("LIGER_KERNELS_EXAMPLES", "20")), int(os.environ.get("SWEEP_SEED", "0"))
 #: A small constant shows in small values, and a cap in large ones. The probes use other sizes.
 SIZES = (1.0, 1e-4, 3e3)
 
@@ -45,35 +48,70 @@ def routed(size):
     return {"": (noise(size, 6, 32), torch.rand(6, 4).topk(2).indices, torch.rand(6, 2))}
 
 
+def heads(size):
+    return {"": (noise(size, 2, 4, 5, 8), noise(size, 2, 2, 5, 8), noise(size, 2, 5, 8), noise(size, 2, 5, 8))}
+
+
+def channels(size):
+    return {"": (noise(size, 2, 6, 7), noise(size, 6, 4), noise(size**2, 6))}
+
+
+class Rotates(nn.Module):
+    def forward(self, q, k, cos, sin):
+        return apply_rotary_pos_emb(q, k, cos, sin)  # noqa: F821
+
+
+class Convolves(nn.Module):
+    def forward(self, x, weight, bias):
+        return causal_conv1d_fn(x, weight, bias, activation="silu")  # noqa: F821
+
+
 class Body(NamedTuple):
     family: str
     function: str  #: in the family's file
-    part: str = ""  #: the module of a model that is run, with `inputs`
-    inputs: Callable[[float], dict] | None = None  #: by default, a batch of tokens
-    shown_by: str | None = None  #: the module that the report names, if that is not the part
+    #: The module that is patched for it: by its name in a model, or a class whose forward gets that file's globals.
+    part: str | type[nn.Module] = ""
+    inputs: Callable[[float], dict] | None = None  #: of that part. Without any, the whole model takes a step
+    hub_layer: type[nn.Module] | None = None
 
 
 LAYER = "model.layers.0"
 BODIES = [
-    Body("llama", "LlamaRMSNorm.forward", "model.norm", hidden),
-    Body("gemma2", "Gemma2RMSNorm._norm", "model.norm", hidden),
-    Body("gemma2", "Gemma2RMSNorm.forward", "model.norm", hidden),
-    Body("qwen3_next", "Qwen3NextRMSNormGated.forward", f"{LAYER}.linear_attn.norm", gated),
-    Body("llama", "LlamaMLP.forward", f"{LAYER}.mlp", hidden),
-    Body("phi3", "Phi3MLP.forward", f"{LAYER}.mlp", hidden),
+    Body("llama", "LlamaRMSNorm.forward", "model.norm", hidden, layers.LigerRMSNorm),
+    Body("gemma2", "Gemma2RMSNorm._norm", "model.norm", hidden, layers.LigerRMSNormZeroCentered),
+    Body("gemma2", "Gemma2RMSNorm.forward", "model.norm", hidden, layers.LigerRMSNormZeroCentered),
+    Body("qwen3_next", "Qwen3NextRMSNormGated.forward", f"{LAYER}.linear_attn.norm", gated, layers.LigerRMSNormGated),
+    Body("llama", "LlamaMLP.forward", f"{LAYER}.mlp", hidden, layers.LigerSwiGLUMLP),
+    Body("phi3", "Phi3MLP.forward", f"{LAYER}.mlp", hidden, layers.LigerSwiGLUMLP),
+    Body("llama", "rotate_half", Rotates, heads, layers.liger_rotary_pos_emb_layer),
+    Body("llama", "apply_rotary_pos_emb", Rotates, heads, layers.liger_rotary_pos_emb_layer),
+    Body("qwen3_next", "causal_conv1d_fn", Convolves, channels),
     Body("gpt_oss", "GptOssExperts._apply_gate", f"{LAYER}.mlp.experts", routed),
     Body("deepseek_v4", "DeepseekV4HyperConnection.forward", f"{LAYER}.attn_hc", streams),
-    Body("deepseek_v4", "DeepseekV4DecoderLayer.forward", shown_by=LAYER),
-    Body("llama", "rotate_half", shown_by=f"{LAYER}.self_attn"),
-    Body("llama", "apply_rotary_pos_emb", shown_by=f"{LAYER}.self_attn"),
-    Body("qwen3_next", "causal_conv1d_fn", shown_by=f"{LAYER}.linear_attn"),
-    Body("qwen3", "Qwen3Attention.forward", shown_by=f"{LAYER}.self_attn"),
-    Body("qwen3_next", "Qwen3NextAttention.forward", shown_by="model.layers.1.self_attn"),
-    Body("llama", "LlamaDecoderLayer.forward", shown_by=LAYER),
-    Body("gemma2", "Gemma2DecoderLayer.forward", shown_by=LAYER),
+    Body("deepseek_v4", "DeepseekV4DecoderLayer.forward", LAYER),
+    Body("qwen3", "Qwen3Attention.forward", f"{LAYER}.self_attn"),
+    Body("qwen3_next", "Qwen3NextAttention.forward", "model.layers.1.self_attn"),
+    Body("llama", "LlamaDecoderLayer.forward", LAYER),
+    Body("gemma2", "Gemma2DecoderLayer.forward", LAYER),
     Body("llama", "LlamaForCausalLM.forward"),
     Body("gemma2", "Gemma2ForCausalLM.forward"),
 ]
+
+
+def module_for(body, file, device):
+    if not isinstance(body.part, str):
+        return type("Caller", (nn.Module,), {"forward": FunctionType(body.part.forward.__code__, vars(file))})()
+    model = build(body.family, device, experts="grouped_mm" if body.inputs is routed else "eager")
+    return model.get_submodule(body.part) if body.inputs else model
+
+
+def sped_up(plain, body):
+    patch(patched := copy.deepcopy(plain))
+    yield patched
+    if body.hub_layer:
+        with_layer = copy.deepcopy(plain)
+        with_layer.forward = MethodType(body.hub_layer.forward, with_layer)  # as `kernelize` does
+        yield with_layer
 
 
 def results(module, inputs):
@@ -105,32 +143,35 @@ def plain_results(module, batches):
 
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.function)
-def test_an_edit_is_declined_or_computed_right(body, device, monkeypatch, tmp_path):
-    plain = build(body.family, device, experts="grouped_mm" if body.inputs is routed else "eager").get_submodule(
-        body.part
-    )
+def test_an_edit_is_declined_or_computed_right(body, device, launches, monkeypatch, tmp_path):
+    config_of(body.family)  # which skips one that this transformers lacks
     file = importlib.import_module(f"transformers.models.{body.family}.modeling_{body.family}")
     *path, name = body.function.split(".")
-    owner = functools.reduce(getattr, path, file)
-    original = written_function(getattr(owner, name))
-    with torch.device(device):
-        batches = [batch(device=device)] if body.inputs is None else [body.inputs(size) for size in SIZES]
-    shown_by = body.shown_by or ""
-    assert shown_by in patch(copy.deepcopy(plain)).swapped
+    owner, plain = functools.reduce(getattr, path, file), module_for(body, file, device)
+    if body.inputs is None:
+        batches = [batch(device=device)]
+        assert body.part in patch(copy.deepcopy(plain)).swapped
+    else:
+        with torch.device(device):
+            batches = [body.inputs(size) for size in SIZES]
+        for ours in sped_up(plain, body):
+            launches.clear()
+            results(ours, batches[0])
+            assert launches, "the body without an edit is not known"
 
     tried, wrong = 0, []
-    for number, mutant in enumerate(mutants(original, SEED)):
+    for number, mutant in enumerate(mutants(written_function(getattr(owner, name)), SEED)):
         (source := tmp_path / f"mutant_{number}.py").write_text(mutant.text)
         exec(compile(mutant.text, source, "exec"), vars(file), defined := {})
         monkeypatch.setattr(owner, name, defined[name])
         if (wanted := plain_results(plain, batches)) is None:
             continue
-        patch(ours := copy.deepcopy(plain))
         try:
-            for inputs, want in zip(batches, wanted, strict=True):
-                assert_same(results(ours, inputs), want)
+            for ours in sped_up(plain, body):
+                for inputs, want in zip(batches, wanted, strict=True):
+                    assert_same(results(ours, inputs), want)
         except Exception as error:
             wrong.append(f"{mutant.edit}: {error!r:.150}")
-        if (tried := tried + 1) == EDITS:
+        if (tried := tried + 1) >= (EDITS if body.inputs and body.inputs is not routed else EDITS / 5):
             break
     assert tried and not wrong, "\n".join(wrong)

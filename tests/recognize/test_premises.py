@@ -137,6 +137,7 @@ def test_a_constant_beside_eps(device, speed_up):
     assert speed_up(norm)(torch.full((1, 16), 1e-3, device=device))[0, 0].item() == pytest.approx(3**-0.5)
 
 
+@pytest.mark.slow
 def test_a_rotary_helper_that_is_replaced(device, monkeypatch):
     (plain, early), inputs, half = pair("llama", device), batch(device=device), modeling_llama.rotate_half
     with monkeypatch.context() as changed:
@@ -154,6 +155,7 @@ def halved(function):
     return functools.wraps(function)(lambda *inputs, **named: function(*inputs, **named) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "owner", "attribute"),
     [
@@ -174,6 +176,7 @@ def test_what_is_known_by_name_and_then_replaced(device, monkeypatch, name, owne
         assert_same_step(model, plain, inputs)
 
 
+@pytest.mark.slow
 def test_a_layer_whose_code_is_reloaded_in_place(device, monkeypatch, tmp_path):
     text = """
 def forward(self, hidden_states, **named):
@@ -182,13 +185,14 @@ def forward(self, hidden_states, **named):
 """
     forward, plain, inputs = function_of(tmp_path, text), build("llama", device), batch(device=device)
     monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", forward)
-    assert "model.layers.0" in patch(early := copy.deepcopy(plain)).swapped
+    early, late = copy.deepcopy(plain), copy.deepcopy(plain)
+    assert "model.layers.0" in patch(early).swapped
     assert_same_step(early, plain, inputs)
     reloaded = function_of(tmp_path, text.replace("0.5 * ", ""))
     patch(after_edit := copy.deepcopy(plain))
     assert_same_step(after_edit, plain, inputs)
     forward.__code__ = reloaded.__code__
-    assert "model.layers.0" in patch(late := copy.deepcopy(plain)).swapped
+    assert "model.layers.0" in patch(late).swapped
     for model in early, late:
         assert_same_step(model, plain, inputs)
 
@@ -197,7 +201,9 @@ def forward(self, hidden_states, **named):
 def test_a_compiled_norm_follows_its_helper(device):
     file, x = norms(), torch.randn(3, 16, device=device)
     plain = file["Norm"]().to(device)
-    assert patch(ours := copy.deepcopy(plain)).swapped
+    ours = copy.deepcopy(plain)
+    assert patch(ours).swapped
     compiled = torch.compile(ours, backend="eager", fullgraph=True)
-    for file["inner"] in file["unchanged"], file["doubled"]:
+    for name in "unchanged", "doubled":
+        file["inner"] = file[name]
         torch.testing.assert_close(compiled(x), plain(x))

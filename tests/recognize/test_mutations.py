@@ -49,7 +49,7 @@ def routed(size):
 
 
 def heads(size):
-    return {"": (noise(size, 2, 4, 5, 8), noise(size, 2, 2, 5, 8), noise(size, 2, 5, 8), noise(size, 2, 5, 8))}
+    return {"": (noise(size, 2, 4, 5, 8), noise(size, 2, 2, 5, 8), *noise(size, 2, 2, 5, 8).detach())}
 
 
 def channels(size):
@@ -175,3 +175,14 @@ def test_an_edit_is_declined_or_computed_right(body, device, launches, monkeypat
         if (tried := tried + 1) >= (EDITS if body.inputs and body.inputs is not routed else EDITS / 5):
             break
     assert tried and not wrong, "\n".join(wrong)
+
+
+def test_two_signs_do_not_cancel_around_an_activation(device, monkeypatch):
+    """They would around an odd one, such as tanh."""
+
+    def forward(self, x):
+        return self.down_proj(self.act_fn(-self.gate_proj(x)) * -self.up_proj(x))
+
+    plain = build("llama", device).get_submodule(f"{LAYER}.mlp")
+    monkeypatch.setattr(type(plain), "forward", forward)
+    assert patch(plain).left == {"": "its forward is not a known gated MLP"}

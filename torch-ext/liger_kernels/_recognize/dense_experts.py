@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .probe import SCALES, ModuleClass, OnlyKnownOps, noise, once_for_each_class, same, stand_in
+from .probe import SCALES, ModuleClass, OnlyKnownOps, any_function, noise, once_for_each_class, same, stand_in
 
 _EXPERTS, _WIDTH, _INNER = 5, 8, 6
 
@@ -21,27 +21,27 @@ def _is_block(cls: ModuleClass, scale: float) -> bool:
         return logits.sigmoid(), logits
 
     def experts(rows: Tensor) -> Tensor:
-        return (rows.view(_EXPERTS, -1, _WIDTH) * factors).tanh().view(-1, _WIDTH)
+        return any_function(rows.view(_EXPERTS, -1, _WIDTH) * factors).view(-1, _WIDTH)
 
-    block: Any = stand_in(cls, hidden_dim=_WIDTH, router=route, experts=experts, shared_expert=lambda rows: rows * rows)
+    block: Any = stand_in(cls, hidden_dim=_WIDTH, router=route, experts=experts, shared_expert=any_function)
     forward = block.forward
     with OnlyKnownOps(also=("add_", "transpose")):
         output, logits = forward(x)
     rows = x.view(-1, _WIDTH)
     scores, want_logits = route(rows)
-    want = rows * rows + (rows * scores.T[..., None] * factors).tanh().sum(0)
+    want = any_function(rows) + any_function(rows * scores.T[..., None] * factors).sum(0)
     return same(output, want, x, router, factors) and same(logits, want_logits, x, router)
 
 
 def _are_experts(cls: ModuleClass, scale: float) -> bool:
     x, gate_up = noise(_EXPERTS, 3, _WIDTH, scale=scale), noise(_EXPERTS, _WIDTH, 2 * _INNER, seed=1)
     down = noise(_EXPERTS, _INNER, _WIDTH, seed=2)
-    experts: Any = stand_in(cls, hidden_size=_WIDTH, gate_up_proj=gate_up, down_proj=down, act_fn=torch.square)
+    experts: Any = stand_in(cls, hidden_size=_WIDTH, gate_up_proj=gate_up, down_proj=down, act_fn=any_function)
     forward = experts.forward
     with OnlyKnownOps(also=("bmm",)):
         got = forward(x.view(-1, _WIDTH))
     gate, up = (x @ gate_up).chunk(2, -1)
-    return same(got, ((gate.square() * up) @ down).view(-1, _WIDTH), x, gate_up, down)
+    return same(got, ((any_function(gate) * up) @ down).view(-1, _WIDTH), x, gate_up, down)
 
 
 def _probe_router(cls: ModuleClass) -> bool | None:

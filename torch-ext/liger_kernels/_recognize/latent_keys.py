@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops.latent_keys.reference import reference
 from .premises import verdict
-from .probe import SCALES, Function, OnlyKnownOps, examine, noise, same, stand_in
+from .probe import SCALES, Function, OnlyKnownOps, any_function, examine, noise, same, stand_in
 
 #: The part that the method applies to the latent, and the attributes with the sizes of a head's three pieces.
 UP_PROJECTION, OWN_SIZE, SHARED_SIZE, VALUE_SIZE = "kv_b_proj", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
@@ -21,7 +21,7 @@ def _agrees(
     factors = noise(latent.shape[-1], seed=2)
 
     def up_projection(x: Tensor) -> Tensor:
-        return (x * factors + x.tanh()).to(dtype)
+        return any_function(x * factors).to(dtype)
 
     attributes = {UP_PROJECTION: up_projection, OWN_SIZE: own, SHARED_SIZE: shared, VALUE_SIZE: value}
     module: Any = stand_in(type("Holder", (), {"method": method}), **attributes)

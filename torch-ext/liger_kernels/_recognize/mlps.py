@@ -12,7 +12,17 @@ from .activations import activation_of
 from .checkpoints import same_in_both_forwards
 from .gates import ClampsSeen
 from .premises import premises_of
-from .probe import SCALES, ModuleClass, UnknownForward, noise, once_for_each_class, run_as_is, same, stand_in
+from .probe import (
+    SCALES,
+    ModuleClass,
+    UnknownForward,
+    any_function,
+    noise,
+    once_for_each_class,
+    run_as_is,
+    same,
+    stand_in,
+)
 
 _ACTIVATION_NAMES = ("act_fn", "activation_fn", "act", "activation")
 _LIMIT_NAMES = ("limit", "swiglu_limit")
@@ -50,11 +60,6 @@ def activation_in(module: nn.Module, name: str) -> str | None:
     return activation_of(parts[name] if name in parts else getattr(module, name))
 
 
-def _any_activation(x: Tensor) -> Tensor:
-    """It never levels off, which would hide what is done to a large input."""
-    return x + torch.tanh(x)
-
-
 def _formulas(cls: ModuleClass, any_form: bool, scale: float) -> list[MlpFormula]:
     """Those that agree with the forward on inputs of that size. Small ones do not tell all activations apart."""
     x, gate, up, down = noise(2, 3, 8, scale=scale), noise(8, seed=1), noise(8, seed=2), noise(8, seed=3)
@@ -68,7 +73,7 @@ def _formulas(cls: ModuleClass, any_form: bool, scale: float) -> list[MlpFormula
 
     def activate(x: Tensor) -> Tensor:
         dtypes.add(x.dtype)
-        return _any_activation(x)
+        return any_function(x)
 
     def both(x: Tensor) -> Tensor:
         return torch.cat((affine(x), affine(x, up, 2 * bias)), -1)
@@ -103,7 +108,7 @@ def _formulas(cls: ModuleClass, any_form: bool, scale: float) -> list[MlpFormula
         linears, packed, is_usual, activation_name, limit_name=limit_name, methods=premises_of(cls).methods
     )
     if activation_name:
-        return [formula] if agrees(_any_activation) else []
+        return [formula] if agrees(any_function) else []
     return [formula._replace(fixed_activation=name) for name, f in ACTIVATIONS.items() if agrees(f)]
 
 

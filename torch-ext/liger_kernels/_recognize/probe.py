@@ -142,6 +142,11 @@ def noise(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0, scale:
     return torch.normal(0.0, scale, shape, generator=generator, dtype=dtype).requires_grad_()
 
 
+def any_function(x: torch.Tensor) -> torch.Tensor:
+    """Stands for a part. No sign or factor passes through it, and it hides neither a small input nor a large one."""
+    return x * (1 + torch.sigmoid(x))
+
+
 def is_close(got: torch.Tensor, want: torch.Tensor, tolerance: float = 3e-6) -> bool:
     """Relative to its size, whose square may be too small for fp32."""
     return got.shape == want.shape and bool((got - want).double().norm() <= tolerance * want.double().norm())

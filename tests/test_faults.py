@@ -4,12 +4,13 @@ Those that need a model or several ranks are in tests/patching, offsets past 32 
 and Ascend's buffer, alignment and grid in tests/ascend.
 """
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from liger_kernels import nn
+from liger_kernels import _runtime, nn
 
 from .oracle import randn
 
@@ -187,3 +188,21 @@ def test_a_launch_goes_to_the_gpu_of_its_tensors(op):
     pair = [torch.randn(4, 8) for _ in range(2)]
     with torch.cuda.device(0):
         close(op(*(x.to("cuda:1") for x in pair)).cpu(), op(*(x.to("cuda:0") for x in pair)).cpu())
+
+
+def test_numpy_s_numbers_are_numbers(device, launches):
+    x, labels = randn(4, 8, device=device), torch.tensor([0, 3, 5, 1], device=device)
+    calls = [
+        lambda real, _: nn.liger_rms_norm(x, x[0], real(0.25), real(0.5)),
+        lambda real, integer: nn.liger_group_norm(x[..., None], x[0], x[1], integer(8), integer(2), real(0.25)),
+        lambda real, integer: nn.liger_cross_entropy(x, labels, ignore_index=integer(3), label_smoothing=real(0.25)),
+        lambda real, _: nn.liger_fused_linear_cross_entropy(x, x.repeat(2, 1), labels, softcap=real(2)),
+        lambda real, _: nn.liger_fused_linear_jsd(x, x, x.flip(0), x, None, real(0.25), -100, real(2)),
+        lambda _, integer: nn.liger_rope(*[x[None, None]] * 2, x[None].detach(), x[None].detach(), None, integer(1)),
+    ]
+    for call in calls:
+        got = call(np.float32, np.int64)  # first, since an equal float would find its plan
+        assert launches
+        launches.clear()
+        _runtime.reset()
+        close(got, call(float, int), rtol=0, atol=0)

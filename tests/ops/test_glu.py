@@ -124,3 +124,11 @@ def test_a_limit_hides_no_nan(device):
 def test_a_bad_limit_is_named(device, limit):
     with pytest.raises((TypeError, ValueError), match=r"^limit"):
         lk.glu(randn(2, 8, device=device), activation="silu", limit=limit)
+
+
+@pytest.mark.parametrize("approximate", ["tanh", "none"])
+def test_geglu_rounds_the_gate_s_gradient_as_eager_does(device, launches, approximate):
+    gate, up, dy = (randn(8, 512, dtype=torch.bfloat16, device=device) for _ in range(3))
+    ours, eager = lk.geglu(gate, up, approximate=approximate), F.gelu(gate, approximate=approximate) * up
+    (got,), (want,) = (torch.autograd.grad(y, gate, dy) for y in (ours, eager))
+    assert launches and (got == want).float().mean() >= 0.98

@@ -71,7 +71,7 @@ class Dense(NamedTuple):
         return self.weights + self.biases
 
     def why_reference(self) -> str | None:
-        return rt.why_reference(*self.weights, *self.biases)
+        return rt.why_not_operands(*self.weights, *self.biases)
 
     def builder(self) -> Callable[[Iterator[Any]], "Dense"]:
         return partial(
@@ -85,6 +85,9 @@ class Dense(NamedTuple):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return [F.linear(x, weight, bias) for weight, bias in zip(self.weights, self.biases, strict=True)]
+
+    def replica(self, shards: rt.RowShards) -> "Dense":
+        return self.builder()(map(shards.replica, self.parameters()))
 
     def prepare(self, x: Tensor) -> "Dense":
         return self

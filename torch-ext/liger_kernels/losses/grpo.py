@@ -14,10 +14,11 @@ from ..ops.token_stats.op import token_stats
 from ..ops.token_stats.reference import LOG_PROB, StatsOptions
 from .arguments import renamed
 from .labels import checked_labels
-from .sequences import Model, Targets, constant, reference_log_probs, reference_model, sequence_head
+from .sequences import Targets, constant, policy_model, reference_log_probs, reference_model, sequence_head
+from .shards import Shards
 
 _CLIPPED, _SOFT = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo"), ("cispo", "sapo", "vespo")
-_MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused
+MASKED = -(2**62)  # stands for a masked token's id, so that -100 under a mask of 1 is still refused
 
 
 class GrpoOptions(NamedTuple):
@@ -58,6 +59,34 @@ def _either(positive: Tensor, first: float, second: float, like: Tensor) -> Tens
     return torch.full_like(like, first).where(positive, second)
 
 
+def k3(gap: Tensor) -> Tensor:
+    """exp(gap) - gap - 1."""
+    series = gap.square() * (1 / 2 + gap * (1 / 6 + gap / 24))  # training starts near 0, where the other cancels
+    return series.where(gap.abs() < 0.01, gap.expm1() - gap)
+
+
+class VespoShape(NamedTuple):
+    """For an advantage of 0 or more, and for a negative one."""
+
+    k_pos: float
+    lambda_pos: float
+    k_neg: float
+    lambda_neg: float
+
+
+def vespo_weights(
+    advantages: Tensor, log_ratio: Tensor, mask: Tensor, correction: Tensor | None, shape: VespoShape
+) -> Tensor:
+    """w^k exp(lambda (1 - w)) of each sequence's importance weight w. That and `advantages` are columns."""
+    floor, positive = math.log(1e-8), advantages >= 0
+    log_w = (log_ratio.clamp(-20, 20) * mask).sum(-1, keepdim=True)
+    if correction is not None:
+        log_w = log_w + correction.log().clamp(floor, 20).sum(-1, keepdim=True)
+    log_w = log_w.clamp(floor, 20)
+    rate = _either(positive, shape.lambda_pos, shape.lambda_neg, log_w).clamp(min=1e-4)
+    return (_either(positive, shape.k_pos, shape.k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
+
+
 class Rollout(NamedTuple):
     """What is known of the sampled completions."""
 
@@ -81,6 +110,22 @@ class Terms(NamedTuple):
 class _Completions(NamedTuple):
     ids: Tensor  #: with the masked ones marked
     mask: Tensor  #: as numbers
+
+
+def count_over_ranks(mask: Tensor, num_items_in_batch: Tensor | int | None) -> tuple[Tensor, int]:
+    """The tokens of all ranks, and the number of ranks, over which the gradients will be averaged."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    if num_items_in_batch is None:
+        total = mask.sum()
+        if ranks > 1:
+            dist.all_reduce(total)
+    elif isinstance(num_items_in_batch, Tensor):
+        total = constant("num_items_in_batch", num_items_in_batch, mask, (), (1,))
+    else:
+        count = num_items_in_batch.item() if hasattr(num_items_in_batch, "item") else num_items_in_batch  # NumPy's
+        check_number("num_items_in_batch", count, 0)
+        total = mask.new_full((), count)
+    return total, ranks
 
 
 class _Batch:
@@ -113,29 +158,15 @@ class _Batch:
             return mask / (batch * (self.options.max_completion_length or mask.shape[1]))
         if kind == "luspo":
             return mask / batch
-        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        if num_items_in_batch is None:
-            total = mask.sum()
-            if ranks > 1:
-                dist.all_reduce(total)
-        elif isinstance(num_items_in_batch, Tensor):
-            total = constant("num_items_in_batch", num_items_in_batch, mask, (), (1,))
-        else:
-            count = num_items_in_batch.item() if hasattr(num_items_in_batch, "item") else num_items_in_batch  # NumPy's
-            check_number("num_items_in_batch", count, 0)
-            total = mask.new_full((), count)
+        total, ranks = count_over_ranks(mask, num_items_in_batch)
         return mask / (total / ranks).clamp(min=1)
 
     def _vespo_weights(self, log_ratio: Tensor) -> Tensor:
-        """w^k exp(lambda (1 - w)) of each sequence's importance weight w."""
-        options, floor, positive = self.options, math.log(1e-8), self.advantages >= 0
-        log_w = (log_ratio.detach().clamp(-20, 20) * self.mask).sum(1, keepdim=True)
-        if self.correction is not None:
-            ratios = self.correction if self.correction.shape[1] == 1 else self.correction.where(self.live, 1)
-            log_w = log_w + ratios.log().clamp(floor, 20).sum(1, keepdim=True)
-        log_w = log_w.clamp(floor, 20)
-        rate = _either(positive, options.vespo_lambda_pos, options.vespo_lambda_neg, log_w).clamp(min=1e-4)
-        return (_either(positive, options.vespo_k_pos, options.vespo_k_neg, log_w) * log_w - rate * log_w.expm1()).exp()
+        options, ratios = self.options, self.correction
+        if ratios is not None and ratios.shape[1] > 1:
+            ratios = ratios.where(self.live, 1)
+        shape = VespoShape(options.vespo_k_pos, options.vespo_lambda_pos, options.vespo_k_neg, options.vespo_lambda_neg)
+        return vespo_weights(self.advantages, log_ratio.detach(), self.mask, ratios, shape)
 
     def terms(self, log_probs: Tensor) -> Terms:
         """For each token. The mask is yet to be applied."""
@@ -166,9 +197,7 @@ class _Batch:
             loss = loss * self.correction.where(self.live, 0)
         if not options.beta:
             return Terms(loss, None, clipped)
-        gap = (log_probs.detach() if self.ref is None else self.ref) - log_probs
-        series = gap.square() * (1 / 2 + gap * (1 / 6 + gap / 24))  # training starts near 0, where the other cancels
-        kl = series.where(gap.abs() < 0.01, gap.expm1() - gap)
+        kl = k3((log_probs.detach() if self.ref is None else self.ref) - log_probs)
         if options.use_bias_correction_kl:
             kl = kl * ratio
         return Terms(loss + options.beta * kl, kl.detach(), clipped)
@@ -186,7 +215,7 @@ def _scaled(temperature: float) -> StatsOptions:
     return StatsOptions(scale=1 / temperature)
 
 
-def _completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positions: int) -> _Completions:
+def checked_completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positions: int) -> _Completions:
     """`like` has that many more positions than the ids. Callers put their own names into the errors."""
     check_floats(like=like)
     if like.dim() != 3 or like.shape[1] < spare_positions:
@@ -196,7 +225,7 @@ def _completions(like: Tensor, ids: Tensor, mask: Tensor | None, *, spare_positi
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"ids must be a tensor of integers, not {ids.dtype}")
     mask = torch.ones_like(numbers) if mask is None else constant("mask", mask, like, shape)
-    return _Completions(ids.long().masked_fill(mask == 0, _MASKED), mask)
+    return _Completions(ids.long().masked_fill(mask == 0, MASKED), mask)
 
 
 def liger_fused_linear_grpo(
@@ -233,11 +262,13 @@ def liger_fused_linear_grpo(
     num_items_in_batch: Tensor | int | None = None,
     *,
     max_bytes: int = MAX_BYTES,
+    shards: Shards = None,
 ) -> LossAndMetrics:
     """The loss from (batch, tokens, width) hidden states; as metrics, the KL unless beta is 0, and the share clipped.
 
     The reference is `ref_per_token_logps`, or else `ref_input` and its head. `num_items_in_batch` counts the tokens of
     all ranks. `max_bytes` bounds the working memory, and takes the place of the hints `compiled` and `chunk_size`.
+    `shards` is that of `liger_fused_linear_cross_entropy`, for both heads.
     """
     options = GrpoOptions(
         loss_type=loss_type,
@@ -257,15 +288,19 @@ def liger_fused_linear_grpo(
     )
     options.check(fused=True)
     names = {"like": "_input", "ids": "selected_token_ids", "mask": "attention_mask"}
-    ids, mask = renamed(names, _completions, _input, selected_token_ids, attention_mask, spare_positions=0)
-    targets, scaled, shape = Targets(ids, ignore_index=_MASKED), _scaled(temperature), tuple(ids.shape)
+    ids, mask = renamed(names, checked_completions, _input, selected_token_ids, attention_mask, spare_positions=0)
+    targets, scaled, shape = Targets(ids, ignore_index=MASKED), _scaled(temperature), tuple(ids.shape)
     head = sequence_head(
-        Model(_input, weight, bias), targets, max_bytes, target="selected_token_ids", ignore_index="masked"
+        policy_model(_input, weight, bias, shards),
+        targets,
+        max_bytes,
+        target="selected_token_ids",
+        ignore_index="masked",
     )
     old = None if old_per_token_logps is None else constant("old_per_token_logps", old_per_token_logps, _input, shape)
     ref = None
     if use_ref_model and beta and ref_per_token_logps is None and ref_input is not None:
-        ref = reference_log_probs(reference_model(ref_input, ref_weight, ref_bias), targets, scaled, max_bytes)
+        ref = reference_log_probs(reference_model(ref_input, ref_weight, ref_bias, shards), targets, scaled, max_bytes)
     elif use_ref_model and beta:
         ref = constant("ref_per_token_logps", ref_per_token_logps, _input, shape)
     batch = _Batch(options, Rollout(ids, mask, advantages, old, ref, vllm_is_ratio), like=_input)
@@ -286,8 +321,8 @@ def _log_probs(logits: Tensor, name: str, ids: Tensor, temperature: float) -> Te
     """The last position gets a masked label, since cutting it off would copy the logits and their gradient."""
     batch, length, vocabulary = logits.shape
     names = {"input": "logits", "target": name, "ignore_index": "masked"}
-    padded = F.pad(ids, (0, 1), value=_MASKED)
-    labels = renamed(names, checked_labels, padded, logits, vocabulary=vocabulary, ignore_index=_MASKED).labels
+    padded = F.pad(ids, (0, 1), value=MASKED)
+    labels = renamed(names, checked_labels, padded, logits, vocabulary=vocabulary, ignore_index=MASKED).labels
     stats = token_stats(logits.flatten(0, 1), labels, _scaled(temperature))
     return stats[:, LOG_PROB].view(batch, length)[:, :-1]
 
@@ -300,11 +335,13 @@ def fused_selective_log_softmax(
 
     def predicted_part(values: Tensor) -> Tensor:
         if not (isinstance(values, Tensor) and values.dim() == 2 < logits.dim()):
-            return values  # `_completions` names what is wrong
+            return values  # `checked_completions` names what is wrong
         return values[:, max(0, values.shape[1] + 1 - logits.shape[1]) :]
 
     ids, mask = predicted_part(input_ids), None if mask is None else predicted_part(mask)
-    completions = renamed({"like": "logits", "ids": "input_ids"}, _completions, logits, ids, mask, spare_positions=1)
+    completions = renamed(
+        {"like": "logits", "ids": "input_ids"}, checked_completions, logits, ids, mask, spare_positions=1
+    )
     return _log_probs(logits.detach(), "input_ids", completions.ids, temperature).contiguous()
 
 
@@ -319,7 +356,7 @@ def loss_from_logits(
 ) -> Terms:
     renamed({"epsilon_low": "eps_low", "epsilon_high": "eps_high"}, options.check)
     names = {"like": "logits", "ids": "completion_ids", "mask": "completion_mask"}
-    ids, mask = renamed(names, _completions, logits, rollout.ids, rollout.mask, spare_positions=1)
+    ids, mask = renamed(names, checked_completions, logits, rollout.ids, rollout.mask, spare_positions=1)
     old, shape = rollout.old_log_probs, tuple(ids.shape)
     old = None if old is None else constant("old_logp", old, logits, shape)
     ref = constant("ref_logp", rollout.ref_log_probs, logits, shape) if options.beta else None

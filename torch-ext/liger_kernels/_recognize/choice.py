@@ -17,7 +17,7 @@ from .linears import examine_linear
 from .mlps import MlpFormula, examine_mlp
 from .norms import NormFormula, examine_norm
 from .placeholders import is_placeholder
-from .premises import is_as_shipped, verdict
+from .premises import Premises, is_as_shipped, premises_of, verdict
 from .probe import Finding, Formula, Function, ModuleClass, home_of, written_forward
 from .rotary import TableFormula, examine_rotary
 
@@ -27,6 +27,9 @@ _KNOWN_LOSSES = (
     (f"{_PACKAGE}.losses.causal_lm", "LigerForCausalLMLoss"),
 )
 _PLACEHOLDER: Finding[Any] = Finding(None, "it is a placeholder")
+#: As `verdict` would keep them. Its call would show in a layer's time for one token.
+_findings: dict[tuple[object, ...], tuple[Premises | None, Finding[Any]]] = {}
+_NOT_ASKED = None, _PLACEHOLDER
 _warned: set[type] = set()
 
 
@@ -51,13 +54,11 @@ def name_of(cls: ModuleClass) -> str:
     return f"{cls.__name__}.forward" if function is cls.forward else function.__name__
 
 
-@verdict
-def _finding(cls: ModuleClass, examine: Callable[[ModuleClass], Finding[Formula]]) -> Finding[Formula]:
-    return _PLACEHOLDER if is_placeholder(written_forward(cls)) else examine(cls)
-
-
 def _choose(examine: Callable[[ModuleClass], Finding[Formula]], cls: ModuleClass, own: Formula) -> Formula | None:
-    finding = _finding(cls, examine)
+    premises, finding = _findings.get((examine, cls), _NOT_ASKED)
+    if premises is None or not premises.hold():
+        premises, finding = premises_of(cls), _PLACEHOLDER if holds_a_place(cls) else examine(cls)
+        _findings[examine, cls] = premises, finding
     if finding is _PLACEHOLDER:
         return own
     if finding.formula is None:

@@ -108,19 +108,25 @@ class _Walk:
         if hasattr(function, "__wrapped__"):
             self.code_of(function.__wrapped__)
 
+    def member(self, module: ModuleType, name: str, value: object) -> object:
+        if not isinstance(value, torch.dtype) or module is not torch:
+            self.require(f"{{}}[{name!r}] is {{}}", vars(module), value)
+        if is_torchs(module.__name__) and isinstance(value, FunctionType) and not is_torchs(module_of_code(value)):
+            self.replaced.append(name)
+        return value
+
     def attribute(self, owner: object, name: str) -> object:
         """No property is run. It and a method are looked for in the class."""
         value = inspect.getattr_static(owner, name, _MISSING)
         if value is _MISSING:
             return value
-        if not isinstance(owner, ModuleType) and hasattr(type(value), "__get__"):
+        if isinstance(owner, ModuleType) and name in vars(owner):
+            return self.member(owner, name, value)
+        if hasattr(type(value), "__get__"):
             if not isinstance(owner, type) and name not in getattr(owner, "__dict__", ()):
                 return self.attribute(type(owner), name)
             value = getattr(owner, name)
         self.require(f"{{}}.{name} {'is' if getattr(owner, name) is value else '=='} {{}}", owner, value)
-        is_in_torch = isinstance(owner, ModuleType) and is_torchs(owner.__name__)
-        if is_in_torch and isinstance(value, FunctionType) and not is_torchs(module_of_code(value)):
-            self.replaced.append(name)
         if isinstance(owner, type) and isinstance(value, FunctionType):
             self.names.append((owner, name, value))
         return value
@@ -206,24 +212,47 @@ class _Walk:
             self.reach(getattr(value, "__dict__", None))
 
 
+_TESTS = """
+def hold():
+    try:
+        return {conditions}
+    except Exception:
+        return False
+
+def hold_for(module=None):
+    if is_dynamo_compiling():
+        return hold_with_guards(module)
+    try:
+        return {conditions} {and_of_module}
+    except Exception:
+        return False
+"""
+
+
 class Premises:
     """What a walk has found. They are asked in every call, so their conditions are compiled into one expression."""
 
     def __init__(self, walk: _Walk) -> None:
         self.functions, self.unfollowed = tuple(walk.functions), tuple(walk.unfollowed)
-        self.methods, self.replaced, self._names = tuple(walk.methods), tuple(walk.replaced), tuple(walk.names)
-        conditions = " and ".join(walk.conditions) or "True"
-        namespace: dict[str, Any] = dict(walk.values)
-        exec(f"def hold():\n try: return bool({conditions})\n except Exception: return False", namespace)
-        self.hold: Callable[[], bool] = torch.compiler.assume_constant_result(namespace["hold"])
+        self.methods, self.replaced = tuple(walk.methods), tuple(walk.replaced)
+        self.are_shipped = all(module_of_code(function).startswith(_SHIPPED) for function in walk.functions)
+        names, methods = tuple(walk.names), self.methods
 
-    def hold_for(self, module: object = None) -> bool:
-        """Also that this instance has none of the methods for itself, and so that torch.compile guards the helpers."""
-        if is_dynamo_compiling():
-            for owner, name, function in self._names:
+        def hold_with_guards(module: object) -> bool:
+            """torch.compile takes `hold` for a constant. What it traces here makes it notice a replaced helper."""
+            for owner, name, function in names:
                 if (owner[name] if isinstance(owner, dict) else getattr(owner, name)) is not function:
                     return False
-        return not (self.methods and has_own(module, self.methods)) and self.hold()
+            return not has_own(module, methods) and hold()
+
+        namespace: dict[str, Any] = walk.values | {"hold_with_guards": hold_with_guards}
+        namespace |= {"is_dynamo_compiling": is_dynamo_compiling, "has_own": has_own, "methods": methods}
+        and_of_module = "and not has_own(module, methods)" if methods else ""
+        exec(_TESTS.format(conditions=" and ".join(walk.conditions) or "True", and_of_module=and_of_module), namespace)
+        hold: Callable[[], bool] = torch.compiler.assume_constant_result(namespace["hold"])
+        self.hold = hold
+        #: For a patched forward, which torch.compile may trace. Its module must not have one of `methods` for itself.
+        self.hold_for: Callable[..., bool] = namespace["hold_for"]
 
 
 def has_own(module: object, methods: tuple[str, ...]) -> bool:
@@ -278,13 +307,8 @@ def verdict(judge: Callable[Arguments, Verdict]) -> Callable[Arguments, Verdict]
     return cached
 
 
-@verdict
-def _is_as_shipped(code: object) -> bool:
-    homes = (module_of_code(function) for function in premises_of(code).functions)
-    return all(home.startswith(_SHIPPED) for home in homes)
-
-
 @torch.compiler.assume_constant_result
 def is_as_shipped(code: object) -> bool:
     """For a function or a class of torch or transformers that we know by name: that no other code has got into it."""
-    return _is_as_shipped(code)
+    premises = _of_things.get((code,))
+    return (premises if premises is not None and premises.hold() else premises_of(code)).are_shipped

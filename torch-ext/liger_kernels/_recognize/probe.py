@@ -80,7 +80,8 @@ def _require_straight(function: object) -> None:
     reached = premises_of(function)
     for each in (*reached.functions, *reached.unfollowed):
         home = module_of_code(each)
-        if not is_torchs(home) and (home, each.__name__) not in _SHAPE_HELPERS:
+        is_trusted = is_torchs(home) and is_torchs(each.__module__ or "")  # but not its decorator of another's function
+        if not is_trusted and (home, each.__name__) not in _SHAPE_HELPERS:
             _require_straight_code(each.__code__)
             if each in reached.unfollowed and not hasattr(each, "__wrapped__"):
                 raise UnknownForward(f"it calls `{each.__name__}` of {home}")

@@ -44,7 +44,7 @@ def _parts_of(layer: nn.Module) -> dict[str, Part]:
             return Part("activation")
         if swap_of(module) is None:  # it is never given anything but a tensor
             return Part("other")
-        _, first, *_ = *inspect.signature(plain_class(module).forward).parameters, "", ""
+        _, first, *_ = *inspect.signature(type(module).forward).parameters, "", ""
         return Part("other", input_name=first)
 
     return {name: described(module) for name, module in modules.items()}

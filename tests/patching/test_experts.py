@@ -181,7 +181,7 @@ def test_patched_wrappers_never_form_the_sum_of_weight_and_adapter(device, monke
     wrappers = {part.class_name for part in liger_kernels.last_step(ours).ran} & {"ParamWrapper"}
     assert bool(wrappers) == (change is None)
     if change is None:
-        monkeypatch.setattr(torch.nn.utils.parametrize, "register_parametrization", None)
+        monkeypatch.setattr(torch.nn.utils.parametrize, "ParametrizationList", None)  # which registering one makes
         inputs = batch(device=device) | {"output_router_logits": False}
         got = step(checkpointed(ours), inputs)[1]
         monkeypatch.undo()

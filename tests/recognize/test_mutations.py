@@ -146,6 +146,8 @@ def plain_results(module, batches):
 def test_an_edit_is_declined_or_computed_right(body, device, launches, monkeypatch, tmp_path):
     config_of(body.family)  # which skips one that this transformers lacks
     file = importlib.import_module(f"transformers.models.{body.family}.modeling_{body.family}")
+    if body.part is Rotates:  # without the hook of `kernels`, in whose place a layer would be
+        monkeypatch.setattr(file, "apply_rotary_pos_emb", written_function(file.apply_rotary_pos_emb))
     *path, name = body.function.split(".")
     owner, plain = functools.reduce(getattr, path, file), module_for(body, file, device)
     if body.inputs is None:

@@ -57,8 +57,8 @@ def channels(size):
 
 
 class Rotates(nn.Module):
-    def forward(self, q, k, cos, sin):
-        return apply_rotary_pos_emb(q, k, cos, sin)  # noqa: F821
+    def forward(self, q, k, cos, sin, unsqueeze_dim=1):
+        return apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)  # noqa: F821
 
 
 class Convolves(nn.Module):
@@ -100,7 +100,8 @@ BODIES = [
 
 def module_for(body, file, device):
     if not isinstance(body.part, str):
-        return type("Caller", (nn.Module,), {"forward": FunctionType(body.part.forward.__code__, vars(file))})()
+        forward = FunctionType(body.part.forward.__code__, vars(file), argdefs=body.part.forward.__defaults__)
+        return type("Caller", (nn.Module,), {"forward": forward})()
     model = build(body.family, device, experts="grouped_mm" if body.inputs is routed else "eager")
     return model.get_submodule(body.part) if body.inputs else model
 

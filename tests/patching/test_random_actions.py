@@ -1,6 +1,6 @@
 """Random sequences of ordinary actions on a plain and a patched model, which are compared after each.
 
-`LIGER_KERNELS_TEST_SEEDS=20` runs that many sequences for each family, in more families. A failure lists its actions.
+`LIGER_KERNELS_SEQUENCES=20` runs that many sequences for each family, in more families. A failure lists its actions.
 """
 
 import copy
@@ -17,7 +17,7 @@ import liger_kernels
 
 from .models import assert_same_gradients, batch, build, checkpointed, with_lora
 
-N_SEEDS, N_ACTIONS = int(os.environ.get("LIGER_KERNELS_TEST_SEEDS", 0)), 10
+N_SEEDS, N_ACTIONS = int(os.environ.get("LIGER_KERNELS_SEQUENCES", 0)), 10
 FAMILIES = ["qwen3", "qwen3_moe", "qwen3_5_text", "deepseek_v3"]
 MORE_FAMILIES = ["llama", "gemma2", "nemotron", "olmo2", "phi3", "gpt_oss", "llama4_text", "falcon_h1"]
 SWITCHES = ("rope", "rms_norm", "glu", "causal_conv", "fuse_layers", "fused_linear_cross_entropy")

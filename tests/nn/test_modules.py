@@ -364,7 +364,7 @@ SCALED = partial(nn.LigerFusedLinearScaledCrossEntropyFunction.apply, X[0, 0], X
         ("selected_token_ids", lambda: SCALED(selected_token_ids=IDS - 1)),
         ("selected_token_ids", lambda: SCALED(selected_token_ids=IDS[None])),
         ("hidden_size", lambda: nn.LigerForCausalLMLoss(X[0], X[0, 0], IDS, 8)),
-        ("labels", lambda: nn.LigerForCausalLMLoss(X[0], X[0, 0], IDS.repeat(2), 4)),
+        ("labels", lambda: nn.LigerForCausalLMLoss(X[0], X[0, 0], IDS.repeat(3), 4)),
     ],
 )
 def test_bad_input_is_named(argument, call):

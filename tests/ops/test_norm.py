@@ -79,10 +79,17 @@ def test_residual(device, tiling, width, dtype, residual_dtype):
     check(lambda x, r, w: lk.add_rms_norm(x, r, w, EPS), lambda x, r, w: (llama(x + r, w), x + r), *inputs)
 
 
-@pytest.mark.parametrize("used", [0, 1])
-def test_residual_with_one_output_unused(device, used):
+def test_residual_with_the_sum_unused(device):
     x, residual = randn(4, 40, device=device), randn(4, 40, device=device)
-    check(lambda x, r: lk.add_rms_norm(x, r, eps=EPS)[used], lambda x, r: (llama(x + r), x + r)[used], x, residual)
+    check(lambda x, r: lk.add_rms_norm(x, r, eps=EPS)[0], lambda x, r: llama(x + r), x, residual)
+
+
+def test_the_sum_alone_hands_its_gradient_on_and_gives_the_weight_none(device, launches):
+    x, residual, weight = randn(4, 40, device=device), randn(4, 40, device=device), randn(40, device=device)
+    _, summed = lk.add_rms_norm(x, residual, weight, EPS)
+    summed.backward(upstream := torch.randn_like(summed))
+    assert torch.equal(summed, x + residual) and launches == ["norm_forward_kernel"]
+    assert torch.equal(x.grad, upstream) and torch.equal(residual.grad, upstream) and weight.grad is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

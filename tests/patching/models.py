@@ -1,6 +1,7 @@
 """A tiny random model of each family, a batch for it, and how two models are compared."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -206,6 +207,13 @@ def batch(name="llama", device="cpu"):
     mask[1, -1], labels[1, -1], labels[0, : n_image + 2] = 0, -100, -100
     tensors = {"input_ids": ids, "attention_mask": mask, "labels": labels} | (_image(name, ids) if n_image else {})
     return {key: value.to(device) for key, value in tensors.items()} | {"use_cache": False}
+
+
+def need_to_pickle(plain):
+    try:
+        pickle.dumps(plain)
+    except AttributeError as error:  # some modules hold local classes on transformers 5.17
+        pytest.skip(f"the plain model cannot be pickled: {error}")
 
 
 def step(model, inputs):

@@ -15,7 +15,7 @@ from liger_kernels.patching.modules.norms import fusable_norm
 from ..oracle import assert_accurate
 from ..sweep import tiny
 from ..sweep.batches import batch, text_batch
-from .models import assert_same_step, checkpointed, outcome, step, with_lora
+from .models import assert_same_step, checkpointed, need_to_pickle, outcome, step, with_lora
 
 slow = pytest.mark.slow
 FIRST_NORM, HEAD_NORMS, GATE = "norm + projections", "q and k norms + rope", "gate + projection"
@@ -162,10 +162,7 @@ def test_a_replaced_keys_method_runs(device, formulas):
 @pytest.mark.parametrize("form", ["gated", "gate of its own", "latent"])
 def test_a_pickle_is_still_fused(device, formulas, form):
     plain, ours = pair(form, device)
-    try:
-        pickle.dumps(plain)
-    except AttributeError as error:  # linear attention holds local classes on transformers 5.17
-        pytest.skip(f"the plain model cannot be pickled: {error}")
+    need_to_pickle(plain)
     restored = pickle.loads(pickle.dumps(ours))
     assert_same_step(restored, plain, text_batch(device))
     assert outcome(restored, FORMS[form][2][1]) is not None

@@ -128,7 +128,7 @@ def test_signatures_are_ligers(family, signature):
     parameters = inspect.signature(getattr(patching, f"apply_liger_kernel_to_{family}")).parameters.values()
     ligers = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
     assert [f"{p.name}={p.default:d}" if isinstance(p.default, bool) else p.name for p in ligers] == signature.split()
-    ours = ["fuse_layers", "log_probs", "skip_padding", "replay", "causal_conv"]
+    ours = ["causal_conv", "hyper_connections", "fuse_layers", "log_probs", "skip_padding", "replay"]
     assert [p.name for p in parameters if p not in ligers] == ours
 
 

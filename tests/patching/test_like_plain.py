@@ -29,6 +29,7 @@ from .models import (
     build,
     checkpointed,
     lora_pair,
+    need_to_pickle,
     outcome,
     pair,
     step,
@@ -248,6 +249,7 @@ def other_copy():
 @pytest.mark.slow
 def test_two_copies_of_the_package(device, other_copy):
     plain, inputs = build("qwen3", device), batch(device=device)
+    need_to_pickle(plain)
     models = {package: copy.deepcopy(plain) for package in (liger_kernels, other_copy)}
     for packages in (list(models), list(models)[::-1]):  # then each takes the other's model over
         for package, model in zip(packages, models.values(), strict=True):

@@ -65,8 +65,14 @@ def _module_case(path):
     x, head, ids = noise(2, 3, 8), noise(11, 8), torch.randint(11, (2, 3))
     rows, flat_ids, teacher = noise(6, 8), ids.flatten(), (torch.randn(6, 8), torch.randn(11, 8))
     log_q, p = torch.randn(6, 11).log_softmax(-1).requires_grad_(), torch.randn(6, 11).softmax(-1)
+    sampled = torch.full((2, 3), -2.0), ids[..., None], torch.full((2, 3, 1), -2.0)
     by_part_of_name = {
         "chunked_loss.LigerFusedLinearJSD": ((), (rows, head, *teacher, flat_ids)),
+        "MegatronCrossEntropy": ((), (noise(2, 3, 11), ids)),
+        "VocabParallel": ((), (noise(2, 3, 11), ids)),
+        "MegatronRMSNorm": ((CONFIG, 8), (x,)),
+        "ScoreCentering": ((), (x, head, ids, torch.ones(2, 3), torch.randn(2), *sampled)),
+        "CETVD": ((), (log_q, p.log(), flat_ids)),
         "Cosine": ((), (rows, head, *teacher, flat_ids)),
         "DPO": ((), (head, x, ids, None, torch.randn(2, 3, 8), torch.randn(11, 8))),
         "CPO": ((), (head, x, ids)),

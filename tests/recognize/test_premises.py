@@ -13,6 +13,7 @@ from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama
 
 from liger_kernels import layers, patch
+from liger_kernels._recognize.premises import premises_of
 
 from ..layers.test_hooked_classes import kernelized
 from ..patching.models import assert_same_step, batch, build, outcome, pair
@@ -207,3 +208,21 @@ def test_a_compiled_norm_follows_its_helper(device):
     for name in "unchanged", "doubled":
         file["inner"] = file[name]
         torch.testing.assert_close(compiled(x), plain(x))
+
+
+class OnlyForInstances:
+    """As Triton's settings are."""
+
+    def __get__(self, instance, owner):
+        return vars(instance).get("value", 1.0)
+
+
+def test_a_descriptor_is_not_run_and_its_replacement_is_noticed():
+    class Knobs:
+        factor = OnlyForInstances()
+
+    knobs = Knobs()
+    premises = premises_of(lambda x: x * knobs.factor)
+    assert premises.hold()
+    Knobs.factor = OnlyForInstances()
+    assert not premises.hold()

@@ -282,6 +282,8 @@ def test_no_op_touches_cuda_when_planned_for_ascend(card, patch):
 
     patch.setenv("LIGER_KERNELS_TARGET", "Ascend910B1")
     patch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda kernel, grid: card[grid])
+    # The card writes nothing, so the places of routed tokens must be valid as they come.
+    patch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     _runtime.reset()
     for op in SPECS:
         with recording() as names:

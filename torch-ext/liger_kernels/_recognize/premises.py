@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -22,11 +22,12 @@ Arguments = ParamSpec("Arguments")
 Verdict = TypeVar("Verdict")
 _PACKAGE, _, _ = __name__.rpartition("._recognize")
 #: It matters which of their functions is called, but not how that works inside.
-_LIBRARIES = ("torch.", f"{_PACKAGE}.", "transformers.utils.", "transformers.integrations.hub_kernels.")
+_LIBRARIES = ("torch.", "triton.", f"{_PACKAGE}.", "transformers.utils.", "transformers.integrations.hub_kernels.")
 #: Except for these, whose modules our kernels stand for.
 _FOLLOWED = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
 _SHIPPED = ("torch.", "transformers.", "kernels.")
 _CALLED = ("forward", "backward", "__call__")
+_METHODS = (FunctionType, staticmethod, classmethod, property, MethodDescriptorType, WrapperDescriptorType)
 _MISSING = object()
 
 
@@ -125,6 +126,9 @@ class _Walk:
         if hasattr(type(value), "__get__"):
             if not isinstance(owner, type) and name not in getattr(owner, "__dict__", ()):
                 return self.attribute(type(owner), name)
+            if isinstance(owner, type) and not isinstance(value, _METHODS):  # even a class may not be asked for it
+                self.require(f"{{}}({{}}, {name!r}) is {{}}", inspect.getattr_static, owner, value)
+                return value
             value = getattr(owner, name)
         self.require(f"{{}}.{name} {'is' if getattr(owner, name) is value else '=='} {{}}", owner, value)
         if isinstance(owner, type) and isinstance(value, FunctionType):

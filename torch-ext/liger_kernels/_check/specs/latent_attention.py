@@ -56,7 +56,7 @@ SPECS = [
         benchmarks=(Benchmark("Latent attention's keys and values, 2 x 2048, 128 heads", _DEEPSEEK_V3, 4.5),),
     ),
     OpSpec(
-        "rope[latent queries]",
+        "latent_queries",
         inputs=_query_inputs,
         ours=_our_queries,
         eager=_queries,

@@ -99,7 +99,7 @@ def draw(run: dict[str, Any], folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, plot, suites in CHARTS:
-        results = [r for r in run["results"] if r["suite"] in suites and EAGER in r["us"]]
+        results = [r for r in run["results"] if r["suite"] in suites and len(r["us"]) > 1]
         if not results:
             print(f"No {name}.svg: it needs results of the {' or '.join(suites)} suite.")
             continue

@@ -1,10 +1,8 @@
 """A layer of routed experts: forward + backward in wall time, and peak memory.
 
-Liger tunes some 300 configurations in its first call, which takes minutes. `python -m benchmarks.experts PART PARTS`
-compiles one part of them into Triton's cache, so that several processes can do that beforehand.
+Liger tunes some 300 configurations in its first call, which takes minutes.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from liger_kernels import nn
-from liger_kernels._runtime import default_device
 from liger_kernels.fused.grouped_linear import GroupedLinear
 from liger_kernels.fused.routed_experts import Experts, Routing, routed_experts
 from liger_kernels.ops.expert_gate.reference import Gate
@@ -116,18 +113,3 @@ CASES = [
     Case("mlp", "Fused MoE of Qwen3-30B-A3B, 8192 tokens", fused_moe),
     Case("mlp", "Fused MoE of gpt-oss-20b, 8192 tokens", with_biases_and_clamps),
 ]
-
-
-def compile_ligers_kernels(part: int, parts: int) -> None:
-    """Each configuration runs once, and none is timed."""
-    s = Settings(default_device(), rounds=1, small=False)
-    step = training_step(peer("liger_kernel.ops.fused_moe", s).LigerFusedMoEFunction.apply, swiglu_inputs(QWEN3, s))
-    for kernel in vars(peer("liger_kernel.ops.fused_moe_kernels", s)).values():
-        if hasattr(kernel, "configs"):
-            kernel.configs = kernel.configs[part::parts] or kernel.configs[:1]
-            kernel.do_bench = lambda launch, quantiles: launch() or [0.0] * len(quantiles)
-    step()
-
-
-if __name__ == "__main__":
-    compile_ligers_kernels(*map(int, sys.argv[1:]))

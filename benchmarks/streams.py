@@ -1,4 +1,7 @@
-"""Hyper-connections and attention residuals: forward + backward in wall time, with the peak memory."""
+"""Hyper-connections and attention residuals: forward + backward in wall time, with the peak memory.
+
+torch.compile takes one to three minutes to compile each case of mHC.
+"""
 
 from collections.abc import Sequence
 from functools import partial

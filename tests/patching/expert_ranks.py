@@ -4,7 +4,6 @@ transformers shares a model's experts out as it loads it. Patched, that model mu
 """
 
 import itertools
-import os
 import sys
 from pathlib import Path
 
@@ -16,8 +15,8 @@ from transformers.distributed import DistributedConfig
 
 import liger_kernels
 
-from .. import fast_interpreter
 from ..oracle import recording
+from ..ranks import as_one_rank
 from .models import assert_same_gradients, batch, build, outcome, step
 
 
@@ -61,14 +60,11 @@ def layouts(size):
     return [*whole, ("qwen3_moe", DistributedConfig(tp_size=size, tp_plan=plan))]
 
 
+def every_layout(device):
+    store = Path(sys.argv[1])
+    for number, (name, config) in enumerate(layouts(dist.get_world_size())):
+        check(name, store.with_name(f"model-{number}"), config)
+
+
 if __name__ == "__main__":
-    store, rank, world, folder = sys.argv[1:]
-    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_RANK=rank)
-    torch.set_num_threads(1)
-    fast_interpreter.install()
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=int(world))
-    for number, (name, config) in enumerate(layouts(int(world))):
-        check(name, Path(folder) / str(number), config)
-    print("passed", flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
+    as_one_rank(globals())

@@ -6,8 +6,6 @@ Each layout shards a patched model and must give the loss and gradients of a pla
 import copy
 import functools
 import itertools
-import os
-import sys
 import warnings
 
 import torch
@@ -22,8 +20,8 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 import liger_kernels
 from liger_kernels.patching.head.deferred import DeferredLogits
 
-from .. import fast_interpreter
 from ..oracle import recording
+from ..ranks import as_one_rank
 from .models import assert_same_gradients, batch, build, checkpointed, outcome, step, with_lora
 
 
@@ -339,16 +337,4 @@ def zero3(device):
 
 
 if __name__ == "__main__":
-    store, rank, world, device, *layouts = sys.argv[1:]
-    os.environ.update(RANK=rank, WORLD_SIZE=world, LOCAL_RANK="0" if device == "cuda" else rank)
-    torch.set_num_threads(1)
-    fast_interpreter.install()
-    if device == "cuda":
-        torch.cuda.set_device(0)
-    backend = "gloo" if device == "cpu" else "nccl"
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=int(rank), world_size=int(world))
-    for layout in layouts:
-        globals()[layout](device)
-        print("passed:", layout, flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
+    as_one_rank(globals())

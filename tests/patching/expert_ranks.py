@@ -1,4 +1,4 @@
-"""A program for one rank: `python -m tests.patching.expert_ranks STORE RANK WORLD FOLDER`.
+"""A program for one rank: `python -m tests.patching.expert_ranks STORE RANK WORLD cpu every_layout`.
 
 transformers shares a model's experts out as it loads it. Patched, that model must give one plain model's step.
 """

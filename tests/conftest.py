@@ -85,6 +85,12 @@ def tiling(request, target):
         target("Ascend910B1", 8192)
 
 
+@pytest.fixture
+def empty_is_zero(monkeypatch):
+    """For a test whose launches write nothing. torch still indexes with the places that routing leaves."""
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

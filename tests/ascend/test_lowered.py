@@ -42,6 +42,7 @@ def test_a_kernel_that_is_not_run_fails_the_oracle(target):
         calls_of(check, SPECS[0].ours, SPECS[0].eager, *SPECS[0].inputs(SMALL))
 
 
+@pytest.mark.usefixtures("empty_is_zero")
 def test_every_kernel_is_run(target):
     def step(op, sizes):
         outputs = [y for y in as_tuple(op.ours(*op.inputs(sizes))) if y.requires_grad]

@@ -91,6 +91,7 @@ def test_no_release_is_listed_that_does_not_run_here():
 
 
 @pytest.mark.parametrize("op", SPECS, ids=lambda op: op.name)
+@pytest.mark.usefixtures("empty_is_zero")
 def test_the_launcher_gets_what_triton_gives_it(compared, target, monkeypatch, op):
     def aligned(launch, *tensors):
         twice(launch, *(t.clone() if t is not None and t.data_ptr() % 16 else t for t in tensors))

@@ -274,6 +274,7 @@ def test_the_guard_is_undone_after_an_error(card):
     assert card.current == 0
 
 
+@pytest.mark.usefixtures("empty_is_zero")
 def test_no_op_touches_cuda_when_planned_for_ascend(card, patch):
     from liger_kernels._check.inputs import SMALL
     from liger_kernels._check.specs import SPECS
@@ -282,8 +283,6 @@ def test_no_op_touches_cuda_when_planned_for_ascend(card, patch):
 
     patch.setenv("LIGER_KERNELS_TARGET", "Ascend910B1")
     patch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda kernel, grid: card[grid])
-    # The card writes nothing, so the places of routed tokens must be valid as they come.
-    patch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     _runtime.reset()
     for op in SPECS:
         with recording() as names:

@@ -9,7 +9,7 @@ import contextlib
 import importlib.machinery
 import itertools
 import sys
-from functools import partial
+from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -91,7 +91,7 @@ def _run(op, *inputs, **named):
     given = dict(zip(map(id, tree_leaves(on_host)), tree_leaves((inputs, named)), strict=True))
     if name == "histc":  # the CPU's takes no integers
         host_inputs = host_inputs[0].float(), *host_inputs[1:]
-    if name.startswith("bitwise_"):  # a number arrives bare, where this overload wants a tensor
+    if name.startswith(("bitwise_", "remainder")):  # a number arrives bare, where this overload wants a tensor
         op = op.overloadpacket
 
     def on_device(result):
@@ -201,9 +201,13 @@ def install():
 
 @contextlib.contextmanager
 def transfer_to_npu():
-    """The part of `torch_npu.contrib.transfer_to_npu` that misleads a test for CUDA."""
+    """The parts of `torch_npu.contrib.transfer_to_npu` that mislead a test for CUDA, or for torch's own functions."""
+    namespace = {"__name__": "torch_npu.contrib.transfer_to_npu", "wraps": wraps}
+    wrapped = eval("lambda function: wraps(function)(lambda *inputs, **named: function(*inputs, **named))", namespace)
+    makers = {name: wrapped(getattr(torch, name)) for name in ("arange", "empty", "ones", "tensor", "zeros")}
     with (
         mock.patch.object(torch.Tensor, "is_cuda", torch.Tensor.is_npu, create=True),
-        mock.patch.object(torch.cuda, "get_device_capability", torch.npu.get_device_capability),
+        mock.patch.object(torch.cuda, "get_device_capability", eval("lambda *device: None", namespace)),
+        mock.patch.multiple(torch, **makers),
     ):
         yield

@@ -22,7 +22,10 @@ Arguments = ParamSpec("Arguments")
 Verdict = TypeVar("Verdict")
 _PACKAGE, _, _ = __name__.rpartition("._recognize")
 #: It matters which of their functions is called, but not how that works inside.
-_LIBRARIES = ("torch.", "triton.", f"{_PACKAGE}.", "transformers.utils.", "transformers.integrations.hub_kernels.")
+_LIBRARIES = (
+    *("torch.", "torch_npu.", "triton.", f"{_PACKAGE}."),
+    *("transformers.utils.", "transformers.integrations.hub_kernels."),
+)
 #: Except for these, whose modules our kernels stand for.
 _FOLLOWED = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
 _SHIPPED = ("torch.", "transformers.", "kernels.")
@@ -44,7 +47,8 @@ def module_of_code(function: object) -> str:
 
 
 def is_torchs(module_name: str) -> bool:
-    return module_name.partition(".")[0] == "torch"
+    """torch_npu counts too. Its `transfer_to_npu` wraps many of torch's functions, and changes only their device."""
+    return module_name.partition(".")[0] in ("torch", "torch_npu")
 
 
 def _is_of_library(function: object) -> bool:

@@ -104,7 +104,7 @@ def _with_own_nll_labels(head: Head, model: Model, targets: Targets, nll_target:
         checked_labels,
         nll_target,
         input,
-        vocabulary=model.vocabulary,
+        vocabulary=model.count_words(),
         ignore_index=targets.ignore_index,
         shard=model.shard,
     )
@@ -143,7 +143,7 @@ def _paired(
     else:
         tokens = _NllTokens(sequences.head, counted=has_label[:pairs], twice=None)
     groups = Groups(members=2 if tokens.twice is None else 3, n_groups=pairs, length=length)
-    mean_logits = sequences.logit_sums.view(2, pairs).sum(1) / max(1, pairs * length * model.vocabulary)
+    mean_logits = sequences.logit_sums.view(2, pairs).sum(1) / max(1, pairs * length * model.count_words())
     # A side with no label has no mean. Without a reference, the 0 that stands for it would pass for certainty.
     judged = has_label.any(1).view(2, pairs).all(0)
     if not options.average or reference is not None:

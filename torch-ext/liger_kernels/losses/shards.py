@@ -34,8 +34,8 @@ class Model(NamedTuple):
     bias: Tensor | None
     shard: Shard = WHOLE
 
-    @property
-    def vocabulary(self) -> int:
+    def count_words(self) -> int:
+        """Of all ranks. torch 2.7 could not compile a property."""
         return self.shard.words(self.weight.shape[0])
 
 

@@ -25,7 +25,8 @@ class Head(NamedTuple):
     labels: Tensor  #: in int32, with -1 for a token that is ignored
     kept: Tensor | None = None  #: the positions of the tokens that are worth computing, or None for all
     class_weight: Tensor | None = None
-    shard: Shard = WHOLE  #: which words the weight, the bias and the class weights have
+    #: Which words the weight, the bias and the class weights have. torch 2.7 cannot compile a use of this default.
+    shard: Shard = WHOLE
 
     @property
     def columns(self) -> int:

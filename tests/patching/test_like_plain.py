@@ -189,7 +189,9 @@ class OwnNorm(type(patched(nn.LayerNorm(4))), abc.ABC):
 
 
 def test_the_class_of_a_patched_module_pickles():
-    classes = [*map(type, pair("qwen3_moe", experts=None)[1].modules()), OwnNorm]
+    plain, ours = pair("qwen3_moe", experts=None)
+    need_to_pickle(plain)
+    classes = [*map(type, ours.modules()), OwnNorm]
     assert pickle.loads(pickle.dumps(classes)) == classes == copy.deepcopy(classes)
 
 

@@ -132,6 +132,8 @@ def test_latent_attention_gets_the_kernel_with_one_size_of_head(device, varlen, 
 @pytest.mark.parametrize("with_mask", [False, True])
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text"])
 def test_whole_rows_get_the_kernel_for_their_sliding_layers_alone(device, varlen, family, with_mask, use_cache):
+    if family == "gemma4_text":
+        gemma4_has("get_interface", "Gemma4TextAttention")
     layers = {"num_hidden_layers": 2, "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
     plain, ours = patched(any_type(family, device, **layers))
     inputs = batch_of("XXXXXXXX", "xxXXXXXX", device=device) | {"use_cache": use_cache}

@@ -26,5 +26,7 @@ tritons: $(TRITON_SHORT_CUTS) triton-newest
 $(TRITON_SHORT_CUTS): short-cut-%: .envs/triton-%/.ready
 	$(call pytest_on_triton,$*) tests/runtime/test_short_cut.py
 
+# What reads a model's code, and decides what to fuse, does not depend on Triton's release.
 triton-newest: setup .envs/triton-$(TRITON_NEWEST)/.ready
-	$(call pytest_on_triton,$(TRITON_NEWEST)) $(PYTEST_ARGS) -m "not slow"
+	$(call pytest_on_triton,$(TRITON_NEWEST)) $(PYTEST_ARGS) -m "not slow" \
+		$(addprefix --ignore tests/,patching recognize sweep)

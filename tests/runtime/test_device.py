@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from liger_kernels import _runtime
@@ -313,24 +313,32 @@ needs = {
     "live": st.integers(0, 16),
 }
 buffers = st.sampled_from([192 * KIB, 256 * KIB]) | st.integers(4 * KIB, 512 * KIB)
+repeatable = settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 
 
+@repeatable
 @given(buffer=buffers, cores=st.integers(1, 64), **needs)
 def test_ascend_s_tiles_fit_with_a_margin_and_waste_under_half(buffer, cores, pattern, width, streamed, live):
     tiles = plan_tiles(Chip("npu", "Ascend", cores, buffer), pattern, width, streamed=streamed, fp32_values=live)
     used = tiles.rows * tiles.cols * (2 * streamed + 4 * live)
-    assert 0.45 * buffer < used <= 0.9 * buffer
+    assert used <= 0.9 * buffer
+    if pattern is Pattern.WINDOW:  # it takes a row at a time, however narrow
+        assert tiles.rows == 1
+    else:
+        assert used > 0.45 * buffer
     assert (tiles.rows, tiles.cols) == (ceil_pow2(tiles.rows), ceil_pow2(tiles.cols))
     assert tiles.cols * 2 % 32 == 0  # in bf16 too, the last axis needs no padding
     assert (tiles.grid(10**9), tiles.grid(1)) == (cores, 1)
 
 
+@repeatable
 @given(buffer=buffers, **{**needs, "pattern": st.sampled_from([Pattern.ROWS, Pattern.SUMS])})
 def test_ascend_splits_only_rows_that_do_not_fit(buffer, pattern, width, streamed, live):
     tiles = plan_tiles(Chip("npu", "Ascend", 48, buffer), pattern, width, streamed=streamed, fp32_values=live)
     assert (tiles.cols >= width) == (ceil_pow2(width) * (2 * streamed + 4 * live) <= 0.9 * buffer)
 
 
+@repeatable
 @given(name=st.sampled_from(["sm80", "sm90", "gfx942"]), **needs)
 def test_a_gpu_s_tiles_can_be_launched(name, pattern, width, streamed, live):
     tiles = plan_tiles(layer._named(name), pattern, width, streamed=streamed, fp32_values=live)

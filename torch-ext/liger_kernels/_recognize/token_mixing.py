@@ -27,6 +27,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._runtime import ceil_div, private
 from .adapters import LORA_OF_PARAMETER, is_adapted, is_four_bit, lora_kind
+from .gates import MOE
 from .mixers import MaskedInput, masked_input
 from .probe import Function, OnlyKnownOps, UnknownForward, examine, module_of_code, noise, original_function
 
@@ -35,7 +36,6 @@ ATTENTION_FUNCTIONS = "ALL_ATTENTION_FUNCTIONS"
 MASK, CACHES = "attention_mask", ("cache", "past_key_values", "layer_past")
 #: A layer's keywords that hold something for each token, with the axis of the tokens. The batch's is the one before.
 TOKEN_AXES = {"position_embeddings": -2, "position_ids": -1}
-_EXPERTS = "transformers.integrations.moe"
 _WRAPPERS = ("FullyShardedDataParallel", "CheckpointWrapper")
 _TRANSPARENT = ("transformers.", "kernels.", "torch.", __name__.partition("._recognize")[0] + ".")
 _LARGEST_PARAMETER = 2**22
@@ -206,7 +206,7 @@ def _is_experts(module: nn.Module) -> bool:
     """transformers' contract for them is a token, its experts and their weights in, and that token out."""
 
     def is_dispatcher(function: object) -> bool:
-        return module_of_code(function) == _EXPERTS
+        return module_of_code(function) == MOE
 
     return is_dispatcher(inspect.unwrap(type(module).forward, stop=is_dispatcher))
 

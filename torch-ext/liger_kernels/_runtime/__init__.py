@@ -50,7 +50,7 @@ from .launch import Launch, with_copies
 from .layout import Layout, TensorLike, layout, planned, row_stride, uneven_rows, widest_itemsize
 from .matmul import add_product, has_wide_product, row_alignment, wide_product, wide_sum
 from .memory import PLAIN_TENSORS, has_shape, is_readable, plain, waited, why_unreadable
-from .plan import Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
+from .plan import MAX_GPU_GRID, Packed, Pattern, Tiles, ceil_div, ceil_pow2, plan_tiles
 from .ranks import has_other_ranks, in_context_parallel
 from .varlen import AttentionOptions, has_varlen_attention, varlen_attention
 
@@ -58,6 +58,7 @@ __all__ = [
     "AUTOGRAD",
     "DIRECT",
     "FLOATS",
+    "MAX_GPU_GRID",
     "PLAIN_TENSORS",
     "REFERENCE",
     "AttentionOptions",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .device import KIB, Chip, chip
-from .plan import Tiles, ceil_pow2
+from .plan import MAX_GPU_GRID, Tiles, ceil_pow2
 
 _HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads() and not torch.version.hip
 _SLAB_ELEMENTS = 2**23
@@ -125,4 +125,4 @@ def plan_matmul(chip: Chip, dtype: torch.dtype, *, rows: int = 2**31, inner: int
         return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=chip.cores // 2))
     stages = max(1, min(3, chip.buffer // ((rows + cols) * inner * dtype.itemsize)))
     warps = 8 if rows * cols > 128 * 128 else 4
-    return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=2**31 - 1, warps=warps, stages=stages))
+    return MatmulTiles(rows, cols, inner, Tiles(rows, cols, programs=MAX_GPU_GRID, warps=warps, stages=stages))

@@ -16,7 +16,7 @@ _VECTOR = 64
 _ANY_LENGTH = triton is not None and "ascend" in triton.backends.backends
 # A row of this many fp32 values is a quarter of a multiprocessor's registers, and a norm's backward holds three.
 _MAX_GPU_ROW = 16384
-_MAX_GPU_GRID = 2**31 - 1
+MAX_GPU_GRID = 2**31 - 1
 
 
 class Pattern(enum.Enum):
@@ -112,26 +112,26 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
     """The figures are times over the bandwidth floor, in bf16 on an H200."""
     if pattern is Pattern.MAP:  # 0.98, and within 0.02 of that from 512 to 2048 elements
         cols = _snug(width, 1024)
-        return Tiles(1024 // cols, cols, _MAX_GPU_GRID, warps=4)
+        return Tiles(1024 // cols, cols, MAX_GPU_GRID, warps=4)
     if pattern is Pattern.COLUMNS:
         rows = min(256, ceil_pow2(2 * chip.cores))
-        return Tiles(rows, min(whole, 4096 // rows), _MAX_GPU_GRID, warps=8)
+        return Tiles(rows, min(whole, 4096 // rows), MAX_GPU_GRID, warps=8)
     if pattern is Pattern.WINDOW:  # 1.23, or 1.45 with two columns for a thread and 2.7 without the pipeline
         cols = _snug(width, 512) if chip.backend != "cpu" else min(whole, 16384)
         warps = min(max(1, cols // 128), 4)
         return Tiles(1, cols, 16 // warps * chip.cores, warps, stages=3, unroll=4)
     if pattern is Pattern.STREAM:  # 1.01 for a row's statistics; 1.12 without the pipeline, 1.54 with 8192 columns
         cols = min(whole, 2048 if chip.backend != "cpu" else 16384)
-        return Tiles(1, cols, _MAX_GPU_GRID, warps=max(1, cols // 512), stages=3)
+        return Tiles(1, cols, MAX_GPU_GRID, warps=max(1, cols // 512), stages=3)
     if pattern is Pattern.SWEEP:  # 2% less than with 2048 columns
         cols = min(whole, 8192)
         stages = min(3, 1 + chip.buffer // (cols * streamed))
-        return Tiles(1, cols, _MAX_GPU_GRID, warps=max(1, cols // 512), stages=stages)
+        return Tiles(1, cols, MAX_GPU_GRID, warps=max(1, cols // 512), stages=stages)
 
     cols = whole if whole <= _MAX_GPU_ROW else 4096
     if pattern is Pattern.HEADS:
         elements = max(cols, 4096 if fp32_values <= 4 else 1024)  # with three tables, 1.14 for 1024 and 1.34 for 4096
-        return Tiles(elements // cols, cols, _MAX_GPU_GRID, warps=min(max(2, elements // 1024), 16))
+        return Tiles(elements // cols, cols, MAX_GPU_GRID, warps=min(max(2, elements // 1024), 16))
     if pattern in (Pattern.NORMED_HEADS, Pattern.HEAD_SUMS):
         # Forward 1.10, or 1.42 with a program for each token. Backward 1.2, or 2.0 with 2 warps or two tiles for q.
         programs = (3 if pattern is Pattern.HEAD_SUMS else 8) * chip.cores
@@ -140,7 +140,7 @@ def _for_gpu(chip: Chip, pattern: Pattern, width: int, whole: int, streamed: int
         # 32 or more elements for a thread, so that few warps share a reduction: at width 5120, 1.05 with 4
         # warps and 1.76 with 16.
         rows = max(1, 2048 // cols)
-        return Tiles(rows, cols, _MAX_GPU_GRID, warps=_floor_pow2(rows * min(width, cols) // 1024), keep=False)
+        return Tiles(rows, cols, MAX_GPU_GRID, warps=_floor_pow2(rows * min(width, cols) // 1024), keep=False)
     # Each multiprocessor works on 8192 elements, 32 for a thread, with the next two tiles on their way: 1.08 at
     # width 4096, and 1.12 at best without the pipeline. Rows of 512 to 2048 do better in small programs (1.16
     # against 1.30), and a padded row needs one more tile in flight (1.08 against 1.24 at width 5120). A row of 16384

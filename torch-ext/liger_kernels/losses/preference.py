@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
-from .._runtime import check_choice, check_number, may_wait, wide_sum
+from .._runtime import check_choice, check_number, may_wait
 from ..ops._shared.outputs import at_least_fp32
 from ..ops.lm_head.objective import MAX_BYTES, Groups, LossAndMetrics, linear_objective
 from ..ops.lm_head.reference import Head
@@ -21,7 +21,15 @@ from ..ops.token_stats.reference import StatsOptions
 from ..ops.token_stats.shards import summed
 from .arguments import renamed
 from .labels import checked_labels
-from .sequences import Targets, constant, policy_model, reference_log_probs, reference_model, sequence_head
+from .sequences import (
+    Targets,
+    constant,
+    own_logit_sums,
+    policy_model,
+    reference_log_probs,
+    reference_model,
+    sequence_head,
+)
 from .shards import Model, Shards
 
 
@@ -69,17 +77,11 @@ class _Sequences(NamedTuple):
 
 def _sequences(model: Model, reference: Model | None, targets: Targets, max_bytes: int, *, average: bool) -> _Sequences:
     head = sequence_head(model, targets, max_bytes)
-    input, weight, bias, shard = model
-    dtype = at_least_fp32(input.dtype)
-    shares = (head.labels >= 0).view(targets.ids.shape).to(dtype)
+    shares = (head.labels >= 0).view(targets.ids.shape).to(at_least_fp32(model.input.dtype))
     if average:
         shares = shares / shares.sum(1, keepdim=True).clamp(min=1)
     log_probs = None if reference is None else reference_log_probs(reference, targets, StatsOptions(), max_bytes)
-    with torch.no_grad():  # the sum takes in the ignored tokens, whose logits are never computed
-        logit_sums = (wide_sum(input, 1, dtype) * wide_sum(weight, 0, dtype)).sum(1)
-        if bias is not None:
-            logit_sums = logit_sums + input.shape[1] * bias.sum(dtype=dtype)
-    return _Sequences(head, shares, log_probs, summed(logit_sums.detach(), shard))
+    return _Sequences(head, shares, log_probs, summed(own_logit_sums(model).detach(), model.shard))
 
 
 class _PairOptions(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import autocast_dtype, check_floats
+from .._runtime import autocast_dtype, check_floats, wide_sum
 from ..ops._shared.outputs import at_least_fp32
 from ..ops.lm_head.chunks import Memory
 from ..ops.lm_head.op import linear_stats
@@ -32,6 +32,15 @@ def reference_model(input: Tensor | None, weight: Tensor | None, bias: Tensor | 
         check_floats(ref_input=input)
         raise ValueError("ref_weight must be given with ref_input")
     return renamed(_OF_REFERENCE, local_model, input, weight, bias, shards)
+
+
+@torch.no_grad()
+def own_logit_sums(model: Model) -> Tensor:
+    """For each sequence, over this rank's words and all positions, also those whose logits are never computed."""
+    input, weight, bias, _ = model
+    dtype = at_least_fp32(input.dtype)
+    sums = (wide_sum(input, 1, dtype) * wide_sum(weight, 0, dtype)).sum(1)
+    return sums if bias is None else sums + input.shape[1] * bias.sum(dtype=dtype)
 
 
 def _head(model: Model, targets: Targets, max_bytes: int) -> Head:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._runtime import check_count, check_number, first_order_only, wants_grad
 from ..losses.grpo import MASKED, count_over_ranks
 from ..losses.log_probs import linear_log_probs
-from ..losses.sequences import Model
+from ..losses.sequences import Model, own_logit_sums
 from ..ops._shared.outputs import at_least_fp32
 from ..ops.lm_head.chunks import parts
 from .passes._autograd import differentiated
@@ -69,14 +69,6 @@ def _reference(input: Tensor | None, weight: Tensor | None, bias: Tensor | None)
     return Model(input.detach(), weight.detach(), None if bias is None else bias.detach())
 
 
-@torch.no_grad()
-def _logit_sums(model: Model) -> Tensor:
-    """For each sequence, over all its positions and words."""
-    wide = at_least_fp32(model.input.dtype)
-    sums = (model.input.sum(1, dtype=wide) * model.weight.sum(0, dtype=wide)).sum(-1)
-    return sums if model.bias is None else sums + model.input.shape[1] * model.bias.sum(dtype=wide)
-
-
 class LigerFusedLinearPreferenceBase(torch.autograd.Function):
     """For a batch whose first half is chosen and whose second is rejected."""
 
@@ -126,7 +118,7 @@ class LigerFusedLinearPreferenceBase(torch.autograd.Function):
                 nll = -_log_probs(chosen, labels, ignore_index).sum() / (labels != ignore_index).sum().clamp(min=1)
             halves = scores[:pairs], scores[pairs:]
             loss, *more = _as_tuple(cls.preference_loss_fn(*halves, target, beta=beta, **loss_kwargs))
-            mean_logits = _logit_sums(model).view(2, pairs).mean(1) / (target.shape[1] * len(model.weight))
+            mean_logits = own_logit_sums(model).view(2, pairs).mean(1) / (target.shape[1] * len(model.weight))
             return loss + alpha * nll, *halves, *mean_logits, nll, *more
 
         return _with_saved_grads(ctx, Model(_input, weight, bias), formula)
@@ -174,7 +166,7 @@ class LigerFusedLinearUnpairedPreferenceBase(torch.autograd.Function):
             scores = _sequence_log_probs(model, target, ignore_index, average=average_log_prob)
             loss, *more = _as_tuple(cls.preference_loss_fn(scores, preference_labels, target, **loss_kwargs))
             sides = preference_labels.bool(), ~preference_labels.bool()
-            return loss, *[(values * side).sum() for values in (scores, _logit_sums(model)) for side in sides], *more
+            return loss, *[(values * side).sum() for values in (scores, own_logit_sums(model)) for side in sides], *more
 
         return _with_saved_grads(ctx, Model(_input, weight, bias), formula)
 

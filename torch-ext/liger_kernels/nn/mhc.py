@@ -208,9 +208,20 @@ class LigerMHCCoeffsFunction:
         sinkhorn_eps: float,
         post_mult: float,
     ) -> Triple:
-        _check_dtype(x, allow_fp32)
-        parameters = _parameters(x, phi, b, alpha_pre=alpha_pre, alpha_post=alpha_post, alpha_res=alpha_res)
-        return _as_triple(mhc_coefficients(x, parameters, _options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)))
+        return liger_mhc_coeffs(
+            x,
+            phi,
+            b,
+            alpha_pre,
+            alpha_post,
+            alpha_res,
+            allow_fp32=allow_fp32,
+            tmax=tmax,
+            rms_eps=rms_eps,
+            pre_eps=pre_eps,
+            sinkhorn_eps=sinkhorn_eps,
+            post_mult=post_mult,
+        )
 
 
 class LigerMHCPreFunction:

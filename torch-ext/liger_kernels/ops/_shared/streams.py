@@ -6,8 +6,6 @@ from typing import NamedTuple
 from ... import _runtime as rt
 from ..._runtime import Layout, TensorLike, jit, tl
 
-_MOST_GPU_PROGRAMS = 2**31 - 1
-
 
 @jit
 def stream_rows(N: tl.constexpr, SLOTS: tl.constexpr):
@@ -33,7 +31,7 @@ def plan_streams(x: Layout, n_streams: int, on_gpu: GpuTile, *, streamed: int, f
     cols = max(16, min(rt.ceil_pow2(x.width), on_gpu.elements // slots))
     warps = max(1, min(on_gpu.warps, cols // 128))
     stages = min(on_gpu.stages, 1 + chip.buffer // (2 * slots * cols * streamed))
-    return rt.Tiles(slots, cols, _MOST_GPU_PROGRAMS, warps, stages)
+    return rt.Tiles(slots, cols, rt.MAX_GPU_GRID, warps, stages)
 
 
 def count_tokens(x: TensorLike) -> int:

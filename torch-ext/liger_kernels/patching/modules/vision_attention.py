@@ -5,7 +5,6 @@ Its own code runs as if there were one sequence. The real ones travel in its `**
 
 import itertools
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ from ..._recognize.token_mixing import ATTENTION_FUNCTIONS
 from ..._recognize.vision import BOUNDS
 from ...vendor import attention as vendor
 from ..record import ran_without_op, skipped
-from ..stack.attention import has_varlen_kernel, is_attention_option, kind_of
+from ..stack.attention import AttentionFunctions, has_varlen_kernel, is_attention_option, kind_of
 from ..wrappers import alias_for, with_aliases
 
 JOINED = "images in one attention"
@@ -88,20 +87,10 @@ def _attend(
     return torch.cat([function(module, *heads, **named)[0] for heads in sequences], dim=1), None
 
 
-class _Functions:
-    """Stands for transformers' table of attention functions."""
-
-    def __init__(self, namespace: Mapping[str, Any]) -> None:
-        self.namespace = namespace
-
-    def get_interface(self, *inputs: object, **named: object) -> Function:
-        return partial(_attend, self.namespace[ATTENTION_FUNCTIONS].get_interface(*inputs, **named))
-
-
 def with_joined_sequences(source: Function, aliases: Mapping[str, str]) -> Function:
     """As `with_aliases`, for a forward that `attends_by_sequence`."""
     table = alias_for(f"vision_{ATTENTION_FUNCTIONS}")
-    source.__globals__.setdefault(table, _Functions(source.__globals__))
+    source.__globals__.setdefault(table, AttentionFunctions(source.__globals__, _attend))
     aliased = with_aliases(source, {**aliases, ATTENTION_FUNCTIONS: table})
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Any:

@@ -140,10 +140,10 @@ def _attend(function: Function, module: nn.Module, q: Tensor, k: Tensor, v: Tens
 
 
 class AttentionFunctions:
-    """Stands for transformers' table of them in a patched attention's code."""
+    """Stands for transformers' table of them in a patched attention's code. `attend` gets each one, then its call."""
 
-    def __init__(self, namespace: Mapping[str, Any]) -> None:
-        self.namespace = namespace
+    def __init__(self, namespace: Mapping[str, Any], attend: Function = _attend) -> None:
+        self.namespace, self.attend = namespace, attend
 
     def get_interface(self, *inputs: object, **named: object) -> Function:
-        return partial(_attend, self.namespace[ATTENTION_FUNCTIONS].get_interface(*inputs, **named))
+        return partial(self.attend, self.namespace[ATTENTION_FUNCTIONS].get_interface(*inputs, **named))

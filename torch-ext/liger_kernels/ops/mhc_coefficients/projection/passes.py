@@ -14,7 +14,7 @@ from .kernels import mhc_project_backward_kernel, mhc_project_kernel
 _MOST_LOGITS = 128  # for a kernel's own matmul, which holds a sum for each
 _SLAB_ELEMENTS = 2**23  # of the streams, in fp32 at once
 _SPAN = 2048
-_FORWARD_TILES = rt.Tiles(rows=128, cols=64, programs=2**31 - 1, warps=4, stages=4)
+_FORWARD_TILES = rt.Tiles(rows=128, cols=64, programs=rt.MAX_GPU_GRID, warps=4, stages=4)
 _BACKWARD_TILES = rt.Tiles(rows=32, cols=128, programs=4, warps=4, stages=3)
 
 

@@ -85,7 +85,7 @@ class Launch:
         cut = self._short_cut
         if (  # all in line, since a decoding step is bound by this path
             cut is not None
-            and not (cut.enter_hooks.calls or cut.exit_hooks.calls or cut.compilation_knobs.instrumentation_mode)
+            and not (cut.enter_hooks.calls or cut.exit_hooks.calls or cut.set_knobs.get("instrumentation_mode"))
             and cut.runtime_knobs.launch_enter_hook is cut.enter_hooks
             and cut.runtime_knobs.launch_exit_hook is cut.exit_hooks
             and cut.current_device() == cut.device_index

@@ -3,7 +3,7 @@
 The convention is private to Triton, so a release is listed only once tests/runtime/test_short_cut.py passes on it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ class ShortCut:
     runtime_knobs: Any
     enter_hooks: Any
     exit_hooks: Any
-    compilation_knobs: Any
+    set_knobs: Mapping[str, object]  # those of compilation that code has set. Reading a knob asks the environment too
     kernel: object  # from 3.8, Triton unloads a kernel's code when the last reference to it goes
 
 
@@ -67,6 +67,6 @@ def find_short_cut(kernel: Any, device_index: int) -> ShortCut | None:
         runtime_knobs=knobs,
         enter_hooks=knobs.launch_enter_hook,
         exit_hooks=knobs.launch_exit_hook,
-        compilation_knobs=triton.knobs.compilation,
+        set_knobs=vars(triton.knobs.compilation),
         kernel=kernel,
     )

@@ -26,9 +26,12 @@ class HeadShape(NamedTuple):
     size: int
 
 
+def lies_transposed(strides: Sequence[int]) -> bool:
+    return len(strides) > 2 and bool(strides[-3] < strides[-2])
+
+
 def is_transposed(q: Tensor) -> bool:
-    strides = q.stride()
-    return bool(strides[-3] < strides[-2])
+    return lies_transposed(q.stride())
 
 
 def without_heads(q: Tensor, head_axis: int) -> Tensor:

@@ -50,9 +50,11 @@ class _Rope(torch.autograd.Function):
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, options: RopeOptions) -> Pair:
     """What every form of RoPE calls, with nothing left to infer."""
     route = rt.route(q, k, cos, sin)
+    if route == rt.DIRECT and not is_dynamo_compiling():
+        return forward(q, k, cos, sin, options, None)
     if route == rt.AUTOGRAD and (cos.requires_grad or rt.wants_grad(sin)):
         route = rt.REFERENCE  # learned frequencies: the kernel gives no gradient for the table
-    if route == rt.REFERENCE or is_dynamo_compiling() or q.dim() < 3:
+    if route == rt.REFERENCE or is_dynamo_compiling():
         check(q, k, cos, sin, options)
     if route == rt.REFERENCE:
         return reference(q, k, cos, sin, options)

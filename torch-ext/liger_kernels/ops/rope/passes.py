@@ -137,8 +137,10 @@ def _plan(
 
 @rt.planned
 def _plan_forward(
-    q: Layout, k: Layout, cos: Layout, sin: Layout | None, options: RopeOptions, transposed: bool
+    q: Layout, k: Layout, cos: Layout, sin: Layout | None, options: RopeOptions, transposed: bool | None
 ) -> _Plan:
+    if transposed is None:
+        transposed = heads.lies_transposed(q.strides)
     return _plan(q, k, cos, sin, options, HeadFormat(options.q_dtype, options.k_dtype, transposed), backward=False)
 
 
@@ -163,7 +165,10 @@ def _empty_outputs(q: Tensor, k: Tensor, options: RopeOptions, transposed: bool,
 
 
 @rt.op_pass("rope_forward", outputs=_empty_outputs)
-def forward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, options: RopeOptions, transposed: bool) -> Pair:
+def forward(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor | None, options: RopeOptions, transposed: bool | None
+) -> Pair:
+    """With None the results are transposed if q is. That spares the host a look, but a compiler may lay q out anew."""
     plan = _plan_forward(layout(q), layout(k), layout(cos), layout(sin), options, transposed)
     return _launch(plan, q, k, cos, sin)
 

@@ -2,9 +2,11 @@
 BASE_PYTHON ?= python3
 # Test processes.
 JOBS ?= 2
+# With EXHAUSTIVE=1, every target also runs the cases that CI has no time for.
+EXHAUSTIVE ?=
 
 PYTHON := .venv/bin/python
-PYTEST := $(PYTHON) -m pytest -n $(JOBS)
+PYTEST := $(PYTHON) -m pytest -n $(JOBS) $(if $(EXHAUSTIVE),--exhaustive)
 VENV := .venv/.ready
 OVERLAY := .envs/transformers-5.17/.ready
 

@@ -22,6 +22,10 @@ KERNELS_CI = Path(__file__).parent / "kernels_ci"
 STARTUP = Path(__file__).parent / "startup"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that have this mark")
+
+
 def pytest_configure(config):
     gc.set_threshold(100_000)  # torch has so many objects that collecting more often slows every test
     # kernel-builder's test runner does not see our pyproject.toml.
@@ -34,6 +38,12 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("markexpr") == "kernels_ci" and not collection_path.is_relative_to(KERNELS_CI):
         return True
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_collection_finish():

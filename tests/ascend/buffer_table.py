@@ -17,19 +17,23 @@ def _row(*cells):
     return f"| {' | '.join(cells)} |"
 
 
-def table():
+def rows(dtypes):
+    """One for each kernel, with a column for each of these names."""
     peaks = {}
     for case in CASES:
-        for name, dtype in DTYPES.items():
-            for _, call in sweep(case, dtype):
+        for name in dtypes:
+            for _, call in sweep(case, DTYPES[name]):
                 peak = peaks.setdefault(call.name, {})
                 peak[name] = max(with_margin(call, REPEATABLE).buffer_bytes, peak.get(name, 0))
 
     def cell(peak, name):
         return f"{peak[name] / BUFFER:.0%}" if name in peak else "-"
 
-    lines = [_row("Kernel", *DTYPES), _row(*["---"] * (1 + len(DTYPES)))]
-    lines += [_row(f"`{kernel}`", *(cell(peak, name) for name in DTYPES)) for kernel, peak in peaks.items()]
+    return [_row(f"`{kernel}`", *(cell(peak, name) for name in dtypes)) for kernel, peak in peaks.items()]
+
+
+def table():
+    lines = [_row("Kernel", *DTYPES), _row(*["---"] * (1 + len(DTYPES))), *rows(DTYPES)]
     slow = [f"- `{case.name}`: {case.slow_because}" for case in CASES if case.slow_because]
     lines += ["", "These leave the vector unit:", "", *slow] if slow else ["", "No launch leaves the vector unit."]
     return "\n".join(lines) + "\n"

@@ -14,6 +14,7 @@ from liger_kernels.nn.preference import liger_fused_linear_dpo, liger_fused_line
 from liger_kernels.ops.lm_head import objective
 from liger_kernels.ops.lm_head.chunks import Linear
 from liger_kernels.ops.lm_head.reference import Head
+from liger_kernels.ops.token_stats.shards import WHOLE
 
 from ..oracle import DTYPES, LAYOUTS, assert_accurate, check, strided
 from . import policies
@@ -221,7 +222,7 @@ def test_work_and_memory(device, monkeypatch, name, batch, change, options, matm
 
 def test_the_default_bound_holds_a_pair_of_llama_3s_sequences():
     hidden, weight = (torch.empty(n, 4096, dtype=torch.bfloat16, device="meta") for n in (8192, 128256))
-    head = Head(Linear(hidden, weight, None), torch.empty(8192, device="meta"))
+    head = Head(Linear(hidden, weight, None), torch.empty(8192, device="meta"), WHOLE)
     visits = objective.schedule(head, objective.Groups(2, 2, 2048), objective.MAX_BYTES).visits
     assert visits == [(slice(0, 4096), True, True), (slice(4096, 8192), True, True)]
     assert objective.MAX_BYTES + 400 * 8192 < 1.1e9

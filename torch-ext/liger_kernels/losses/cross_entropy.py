@@ -186,7 +186,7 @@ def head_loss(
     # The device idles from the wait until the first matmul, so all that can be is queued before it.
     coefficients = _coefficients(options, targets, labels, vocabulary, linear.hidden)
     class_weight = shard.own_part(targets.class_weight, len(weight)) if options.label_smoothing else None
-    head = Head(linear, labels, wait(), class_weight, shard)
+    head = Head(linear, labels, shard, wait(), class_weight)
     if options.reduction == "none":
         stats = linear_stats(head, options.stats(), memory)
         loss = weighted(stats, coefficients, by_prob=by_prob).sum(1)

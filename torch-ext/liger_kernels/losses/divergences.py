@@ -153,7 +153,7 @@ def liger_fused_linear_kl_div(
     memory = checked_memory(student, max_bytes, accum_dtype)
     labels, kept = _shift_marks(shift_labels, student_input, ignore_index, skip_ignored=True)
     share = _share(labels, student_input, reduction, width=target.shape[1])
-    return linear_divergence(Head(student, labels, kept, shard=WHOLE), Teacher(target), share, options, memory).loss
+    return linear_divergence(Head(student, labels, WHOLE, kept), Teacher(target), share, options, memory).loss
 
 
 def liger_fused_linear_jsd(
@@ -176,7 +176,7 @@ def liger_fused_linear_jsd(
     options = DivergenceOptions(_jsd_kind("jsd_beta", jsd_beta), beta=float(jsd_beta), scale=_scale(temperature))
     memory = checked_memory(student, max_bytes, accum_dtype)
     labels, kept = _shift_marks(shift_labels, student_input, ignore_index, skip_ignored=True)
-    head = Head(student, labels, kept, shard=WHOLE)
+    head = Head(student, labels, WHOLE, kept)
     return linear_divergence(head, teacher, _share(labels, student_input), options, memory).loss
 
 
@@ -230,5 +230,5 @@ def distillation_loss(
         labels, kept = _marks("true_labels", true_labels, student_input, ignore_index, skip_ignored=True)
     share = _share(labels, student_input)
     factors = torch.cat((share * weight_soft_loss, share * weight_hard_loss)) if hard_loss else share * weight_soft_loss
-    loss, sums = linear_divergence(Head(student, labels, kept, shard=WHOLE), teacher, factors, options, memory)
+    loss, sums = linear_divergence(Head(student, labels, WHOLE, kept), teacher, factors, options, memory)
     return (loss, *(sums * share).unbind()) if return_soft_hard_loss else loss

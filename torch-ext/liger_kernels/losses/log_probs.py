@@ -94,7 +94,7 @@ def linear_log_probs(
     labels, kept = checked_labels(
         target, input, vocabulary=vocabulary, ignore_index=ignore_index, skip_ignored=skip_ignored, shard=shard
     )
-    head = Head(linear, labels, kept, shard=shard)
+    head = Head(linear, labels, shard, kept)
     options = StatsOptions(
         scale=logit_scale / temperature,
         softcap=(softcap or 0.0) / temperature,

@@ -60,7 +60,7 @@ def _head(model: Model, targets: Targets, max_bytes: int) -> Head:
     )
     if input.dim() != 3:
         raise ValueError(f"input must have shape (batch, tokens, width), not {tuple(input.shape)}")
-    return Head(linear, labels, kept, shard=shard)
+    return Head(linear, labels, shard, kept)
 
 
 def sequence_head(model: Model, targets: Targets, max_bytes: int, /, **names: str) -> Head:

@@ -86,7 +86,7 @@ class _LinearDetails(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         linear, stats = Linear(hidden, weight, bias), zero_stats(labels)
         chosen_logits, log_sum_squares = stats.new_empty(ids.shape), stats.new_zeros(len(labels))
-        length = even_length(Head(linear, labels, shard=shard), request.memory.max_bytes)
+        length = even_length(Head(linear, labels, shard), request.memory.max_bytes)
         chunks = Chunks(linear, length)
         for part in parts(len(labels), length):
             logits = chunks.logits(part)
@@ -107,7 +107,7 @@ class _LinearDetails(torch.autograd.Function):
         rt.first_order_only("linear_log_probs")
         hidden, weight, bias, labels, ids = ctx.saved_tensors
         options, memory, shard = ctx.state.request.options, ctx.state.request.memory, ctx.state.shard
-        head = Head(Linear(hidden, weight, bias), labels, shard=shard)
+        head = Head(Linear(hidden, weight, bias), labels, shard)
         # A likely token's own gradient all but cancels the softmax's, so the two meet in an fp32 copy of the chunk.
         widen = ids.shape[1] > 0 and hidden.dtype != torch.float32
         token_bytes = bytes_a_token(hidden, head.columns, gathered=False) + widen * 4 * head.columns

@@ -17,6 +17,7 @@ from ..divergence.passes import RowStats, fill_sums_of_logits
 from ..divergence.reference import DivergenceOptions, terms
 from ..token_stats import passes as token_stats
 from ..token_stats.reference import LOG_PROB, StatsOptions
+from ..token_stats.shards import WHOLE
 from .chunks import (
     Chunks,
     Linear,
@@ -157,7 +158,7 @@ class _State(NamedTuple):
 
 def _unflattened(tensors: tuple[Tensor, ...]) -> tuple[Head, Teacher]:
     hidden, weight, bias, labels, kept, *teacher = tensors
-    return Head(Linear(hidden, weight, bias), labels, kept), Teacher(*teacher)
+    return Head(Linear(hidden, weight, bias), labels, WHOLE, kept), Teacher(*teacher)
 
 
 class _LinearDivergence(torch.autograd.Function):

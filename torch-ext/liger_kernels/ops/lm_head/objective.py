@@ -130,7 +130,7 @@ def linear_objective(
         loss, metrics = objective(stats[:, LOG_PROB])
         return with_precomputed_grads(loss, linear, grads), metrics
     if torch.is_grad_enabled() and any(wanted_of(linear)):
-        head = Head(with_own_head(linear), head.labels, head.kept, shard=head.shard)
+        head = Head(with_own_head(linear), head.labels, head.shard, head.kept)
     stats = linear_stats(head, options, Memory(max_bytes, accum_dtype=linear.weight.dtype))
     loss, metrics = objective(stats[:, LOG_PROB])
     return loss, tuple(metric.detach() for metric in metrics)

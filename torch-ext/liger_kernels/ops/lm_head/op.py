@@ -42,14 +42,14 @@ class _LinearStats(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, labels, kept, class_weight)
         ctx.state = state
-        head = Head(Linear(hidden, weight, bias), labels, kept, class_weight, state.shard)
+        head = Head(Linear(hidden, weight, bias), labels, state.shard, kept, class_weight)
         return forward(head, state.options, state.memory)
 
     @staticmethod
     def backward(ctx: rt.Context[_State], upstream: Tensor) -> tuple[Tensor | None, ...]:
         rt.first_order_only("the fused linear loss")
         hidden, weight, bias, labels, kept, class_weight = ctx.saved_tensors
-        head = Head(Linear(hidden, weight, bias), labels, kept, class_weight, ctx.state.shard)
+        head = Head(Linear(hidden, weight, bias), labels, ctx.state.shard, kept, class_weight)
         grads = backward(head, upstream, ctx.state.options, ctx.state.memory, ctx.state.wanted).grads
         return grads.hidden, grads.weight, grads.bias, None, None, None, None
 

@@ -12,7 +12,7 @@ from ..._runtime.private import in_transform
 from .._shared.outputs import at_least_fp32
 from ..token_stats import reference as token_stats
 from ..token_stats.reference import StatsOptions
-from ..token_stats.shards import WHOLE, Shard
+from ..token_stats.shards import Shard
 from .chunks import Linear, Memory, chunk_length
 
 Result = TypeVar("Result")
@@ -23,10 +23,9 @@ class Head(NamedTuple):
 
     linear: Linear
     labels: Tensor  #: in int32, with -1 for a token that is ignored
+    shard: Shard  #: which words the weight, the bias and the class weights have
     kept: Tensor | None = None  #: the positions of the tokens that are worth computing, or None for all
     class_weight: Tensor | None = None
-    #: Which words the weight, the bias and the class weights have. torch 2.7 cannot compile a use of this default.
-    shard: Shard = WHOLE
 
     @property
     def columns(self) -> int:
@@ -40,7 +39,7 @@ def n_kept(labels: Tensor, kept: Tensor | None) -> int:
 
 def only_kept(head: Head, kept: Tensor) -> Head:
     hidden, weight, bias = head.linear
-    return Head(Linear(hidden[kept], weight, bias), head.labels[kept], None, head.class_weight, head.shard)
+    return Head(Linear(hidden[kept], weight, bias), head.labels[kept], head.shard, class_weight=head.class_weight)
 
 
 def among_all_tokens(rows: Tensor, kept: Tensor, n_tokens: int) -> Tensor:

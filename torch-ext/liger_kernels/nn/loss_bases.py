@@ -58,9 +58,20 @@ def _log_probs(model: Model, ids: Tensor, ignore_index: int, temperature: float 
     return found.log_probs
 
 
-def _sequence_log_probs(model: Model, target: Tensor, ignore_index: int, *, average: bool) -> Tensor:
-    sums = _log_probs(model, target, ignore_index).sum(-1)
-    return sums / (target != ignore_index).sum(-1).clamp(min=1) if average else sums
+class _SequenceLogProbs(NamedTuple):
+    sums: Tensor
+    counts: Tensor  #: of the labels
+
+    def scores(self, *, average: bool) -> Tensor:
+        return self.sums / self.counts.clamp(min=1) if average else self.sums
+
+    def nll(self, first: int) -> Tensor:
+        """The mean over the labels of the `first` sequences."""
+        return -self.sums[:first].sum() / self.counts[:first].sum().clamp(min=1)
+
+
+def _sequence_log_probs(model: Model, target: Tensor, ignore_index: int) -> _SequenceLogProbs:
+    return _SequenceLogProbs(_log_probs(model, target, ignore_index).sum(-1), (target != ignore_index).sum(-1))
 
 
 def _reference(input: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Model:
@@ -105,17 +116,19 @@ class LigerFusedLinearPreferenceBase(torch.autograd.Function):
             raise ValueError(f"target must hold pairs of sequences, not {len(target)}")
         if use_ref_model:
             ref_model = _reference(ref_input, ref_weight, ref_bias)
-            ref = _sequence_log_probs(ref_model, target, ignore_index, average=average_log_prob)
+            ref = _sequence_log_probs(ref_model, target, ignore_index).scores(average=average_log_prob)
             loss_kwargs |= {"ref_chosen_logps": ref[:pairs], "ref_rejected_logps": ref[pairs:]}
 
         def formula(model: Model) -> tuple[Any, ...]:
-            sums, counts = _log_probs(model, target, ignore_index).sum(-1), (target != ignore_index).sum(-1)
-            scores, nll = sums / counts.clamp(min=1) if average_log_prob else sums, sums.new_zeros(())
-            if compute_nll_loss and nll_target is None:
-                nll = -sums[:pairs].sum() / counts[:pairs].sum().clamp(min=1)
-            elif compute_nll_loss and nll_target is not None:
-                chosen, labels = model._replace(input=model.input[:pairs]), nll_target[:pairs]
-                nll = -_log_probs(chosen, labels, ignore_index).sum() / (labels != ignore_index).sum().clamp(min=1)
+            sequences = _sequence_log_probs(model, target, ignore_index)
+            scores = sequences.scores(average=average_log_prob)
+            if not compute_nll_loss:
+                nll = scores.new_zeros(())
+            elif nll_target is None:
+                nll = sequences.nll(pairs)
+            else:
+                chosen = model._replace(input=model.input[:pairs])
+                nll = _sequence_log_probs(chosen, nll_target[:pairs], ignore_index).nll(pairs)
             halves = scores[:pairs], scores[pairs:]
             loss, *more = _as_tuple(cls.preference_loss_fn(*halves, target, beta=beta, **loss_kwargs))
             mean_logits = own_logit_sums(model).view(2, pairs).mean(1) / (target.shape[1] * len(model.weight))
@@ -159,11 +172,11 @@ class LigerFusedLinearUnpairedPreferenceBase(torch.autograd.Function):
         """The metrics begin with the sums of the liked and the other log-probabilities, and of their logits."""
         if use_ref_model:
             ref_model = _reference(ref_input, ref_weight, ref_bias)
-            ref = _sequence_log_probs(ref_model, target, ignore_index, average=average_log_prob)
+            ref = _sequence_log_probs(ref_model, target, ignore_index).scores(average=average_log_prob)
             loss_kwargs["ref_log_prob_chunk"] = ref
 
         def formula(model: Model) -> tuple[Any, ...]:
-            scores = _sequence_log_probs(model, target, ignore_index, average=average_log_prob)
+            scores = _sequence_log_probs(model, target, ignore_index).scores(average=average_log_prob)
             loss, *more = _as_tuple(cls.preference_loss_fn(scores, preference_labels, target, **loss_kwargs))
             sides = preference_labels.bool(), ~preference_labels.bool()
             return loss, *[(values * side).sum() for values in (scores, own_logit_sums(model)) for side in sides], *more

@@ -82,7 +82,10 @@ def plain(*tensors, correction=None, score_center=True, temperature=1.0, count=N
 
 
 def beside_a_log_prob(function):
-    """The loss and the KL are differences of log-probabilities, so their error is judged by the size of one."""
+    """The loss and the KL are differences of log-probabilities, so in fp32 their error is judged by the size of one.
+
+    In 16 bits that would allow an error as large as the loss. There the logits' rounding rules, which eager shares.
+    """
 
     def call(*inputs):
         loss, entropy, kl, dropped = function(*inputs)
@@ -95,7 +98,9 @@ def compare(inputs, *, count=None, chunk_size=None, **options):
     ours = partial(LigerFusedLinearScoreCenteringFunction.apply, num_items_in_batch=count, chunk_size=chunk_size)
     precision = torch.finfo(inputs.x.dtype).eps
     functions = partial(ours, **options), partial(plain, count=count, **options)
-    check(*map(beside_a_log_prob, functions), *inputs, precision=precision)
+    if inputs.x.dtype == torch.float32:
+        functions = map(beside_a_log_prob, functions)
+    check(*functions, *inputs, precision=precision)
 
 
 @pytest.mark.parametrize("score_center", [True, False])

@@ -419,7 +419,7 @@ def attention_that_drops_the_mask(device):
     case.check({name: mean_over_ranks(grad) for name, grad in gradients_of(case.model).items()})
 
 
-def trainer_with_context_parallelism(device):
+def _trainer_with_context_parallelism(device, *, own_loss):
     """accelerate offers this only on cards, so it is told that the CPUs are some. The rest is as users run it."""
     import accelerate
     from transformers import Trainer, TrainingArguments
@@ -431,6 +431,12 @@ def trainer_with_context_parallelism(device):
     liger_kernels.unpatch(case.model)
     before = {name: parameter.detach().clone() for name, parameter in case.model.named_parameters()}
     rows = [{name: value[row] for name, value in inputs.items()} for row in range(2)]
+    given = {}
+    case.model.register_forward_pre_hook(lambda _, inputs, named: given.update(named), with_kwargs=True)
+
+    def from_logits(outputs, labels, num_items_in_batch):
+        return F.cross_entropy(outputs.logits.mT, given["shift_labels"], reduction="sum") / num_items_in_batch
+
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
@@ -447,13 +453,19 @@ def trainer_with_context_parallelism(device):
         )
         accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
         with recording() as launches:
-            result = Trainer(case.model, arguments, train_dataset=rows).train()
+            loss = from_logits if own_loss else None
+            result = Trainer(case.model, arguments, train_dataset=rows, compute_loss_func=loss).train()
     assert {"norm_rope_kernel", "glu_kernel"} <= set(launches) and isinstance(case.model.lm_head.weight, DTensor)
     assert outcome(case.model, "fused_linear_cross_entropy") == "ran"
     assert "between ranks" in outcome(case.model, "skip_padding")
     assert_close(mean_over_ranks(torch.tensor(result.training_loss)), case.loss)
     steps = {name: before[name] - whole(parameter.detach()) for name, parameter in case.model.named_parameters()}
     assert_same_gradients(steps, gradients_of(case.exact))
+
+
+def trainer_with_context_parallelism(device):
+    _trainer_with_context_parallelism(device, own_loss=False)
+    _trainer_with_context_parallelism(device, own_loss=True)
 
 
 # Ranks whose tokens differ

@@ -230,11 +230,13 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
             return base.forward(self, *inputs, **named)
         if flow.is_next_token and "shift_labels" not in keywords and in_context_parallel():
             raise ValueError(_NEEDS_SHIFT_LABELS)
+        # Under context parallelism, Trainer passes shift_labels alone when it takes its own loss of the logits.
+        keeps = keep_logits or (labels is None and in_context_parallel())
         # A compiler cannot make deferred logits, so there they are computed.
-        defer = keep_logits and skip_logits is None and fuse and self.training and not torch.compiler.is_compiling()
+        defer = keeps and skip_logits is None and fuse and self.training and not torch.compiler.is_compiling()
         may_return_logits = not skip_logits
         if skip_logits is None:
-            skip_logits = fuse and self.training and not keep_logits
+            skip_logits = fuse and self.training and not keeps
         fusing = fuse and (skip_logits or defer)
         if fuse and not fusing:
             skipped(self, FUSED, "skip_logits is False" if self.training else "evaluation keeps the logits")

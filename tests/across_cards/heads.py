@@ -13,6 +13,7 @@ import liger_kernels as lk
 from benchmarks.traffic import Traffic
 from liger_kernels.nn import chunked_loss
 
+from ..losses import test_score_centering
 from ..oracle import assert_accurate, recording
 
 WIDTH, WORDS = 8, 37
@@ -248,6 +249,40 @@ def post_training(device):
         compare(layout, loss, loss, [x, w, b, ref_w], axes=(None, 0, 0, 0), slack=2e-6)
 
 
+def other_post_training(device):
+    x, w, b, labels = tensors(device, (4, 3))
+    for kind in (chunked_loss.LigerFusedLinearCPOLoss, chunked_loss.LigerFusedLinearSimPOLoss):
+
+        def loss(x, w, b, shards=None, kind=kind):
+            return kind(shards=shards)(w, x, labels, b)
+
+        compare(layouts(device)[1], loss, loss, [x, w, b], slack=2e-6)
+
+
+def count_of_grpo_s_tokens(device):
+    """Each rank that shares the head counts them. On the policy that sampled them, a token's loss is -advantage."""
+    layout, (x, w, _, labels) = layouts(device)[1], tensors(device, (2, 3))
+    mask, advantages = labels != -100, torch.tensor([1.0, -3.0], device=device)
+    loss = chunked_loss.LigerFusedLinearGRPOLoss(beta=0.0, loss_type="dapo", shards=layout.shards)
+    for count in (None, mask.sum() * dist.get_world_size()):
+        got, _ = loss(x, layout.part(w), labels.clamp(min=0), mask, advantages, num_items_in_batch=count)
+        torch.testing.assert_close(got, -(advantages[:, None] * mask).sum() / mask.sum())
+
+
+def score_centering_gathers_the_head(device):
+    """As under FSDP2, each rank has other tokens, and the head's gradient is the mean of the ranks'."""
+    batches = [test_score_centering.batch(device) for _ in range(dist.get_world_size())]
+    layout, first, own = AsDTensor(device), batches[0], batches[dist.get_rank()]
+    head = {"weight": first.weight, "bias": first.bias}
+    exact, shards = ({name: make(t) for name, t in head.items()} for make in (torch.Tensor.double, layout.part))
+    wide = [each._replace(x=each.x.double(), top_log_q=each.top_log_q.double(), **exact) for each in batches]
+    wants = [test_score_centering.plain(*each)[0] for each in wide]
+    got, _ = lk.nn.fused_linear_score_centering(*own._replace(**shards))
+    torch.testing.assert_close(got, wants[dist.get_rank()].float())
+    grads = [grad.full_tensor() for grad in torch.autograd.grad(got, list(shards.values()))]
+    torch.testing.assert_close(grads, list(torch.autograd.grad(sum(wants) / len(wants), list(head.values()))))
+
+
 def sequence_sharded_input(device):
     layout, (x, w, b, labels) = AsDTensor(device), tensors(device, (2, 4))
     want = F.cross_entropy(F.linear(x, w, b)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
@@ -317,6 +352,32 @@ def bad_arguments(device):
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             lk.liger_fused_linear_cross_entropy(x, weight, labels, bias, shards=shards)
+
+
+def whole_reference_beside_shards(device):
+    (x, _, _, labels), group = tensors(device, (2, 3)), dist.group.WORLD
+    ref_w = torch.randn(WORDS * dist.get_world_size(), WIDTH, device=device)
+    own, ids, signs = ref_w.chunk(dist.get_world_size())[dist.get_rank()], labels.clamp(min=0), x[:, 0, 0].detach()
+    reference = {"ref_input": x, "ref_weight": ref_w}
+    for kind, inputs in (
+        (chunked_loss.LigerFusedLinearDPOLoss, (own, x, labels)),
+        (chunked_loss.LigerFusedLinearKTOLoss, (x, own, labels, None, signs > 0)),
+        (chunked_loss.LigerFusedLinearGRPOLoss, (x, own, ids, labels != -100, signs)),
+    ):
+        with pytest.raises(ValueError, match="ref_weight must be sharded"):
+            kind(use_ref_model=True, shards=group)(*inputs, **reference)
+
+
+def smoothing_on_a_rank_without_words(device):
+    """The first rank has them all. The other has nothing to smooth over."""
+    layout, whole = layouts(device)[2], torch.randn(3, WORDS).to(device).requires_grad_()
+    own, labels = layout.part(whole[None], 2), torch.tensor([0, -100, WORDS - 1], device=device)
+    loss = lk.nn.LigerMegatronCrossEntropy(label_smoothing=0.1, label_smoothing_formula="pytorch")
+    got = loss(own, labels[None], layout.shards)[0]
+    want = F.cross_entropy(whole, labels, reduction="none", label_smoothing=0.1 * (dist.get_rank() == 0))
+    torch.testing.assert_close(got, want)
+    (grad,), (want_grad,) = torch.autograd.grad(got.sum(), own), torch.autograd.grad(want.sum(), whole)
+    torch.testing.assert_close(*layout.comparable(grad[0], [want_grad], 1))
 
 
 def liger_s_functions(device):

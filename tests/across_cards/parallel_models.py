@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -106,6 +107,8 @@ def logits_that_are_kept(device):
     if dist.get_rank() == 0:
         torch.testing.assert_close(got.logits[0], plain(**inputs).logits[0])
     assert_same_step(model, plain, inputs | {"skip_logits": True})
+    lk.patch(model)  # as the warning advises
+    assert assert_same_step(model, plain, inputs).logits is None
 
 
 def with_fsdp(device):
@@ -145,11 +148,22 @@ def by_torch(device):
     with model.lm_head.register_forward_hook(lambda *_: None):
         assert_same_step(model, plain, inputs, unfused="a hook on lm_head")
 
+    by_rows = {"lm_head": tp.RowwiseParallel(input_layouts=Replicate())}
+    assert_same_step(sharded(by_rows), plain, inputs, unfused="a hook on lm_head")
+
     model = sharded({"lm_head": tp.ColwiseParallel(use_local_output=False)})
     with Traffic() as sent, pytest.warns(UserWarning, match="a hook on lm_head"):
         loss = model(**inputs, return_token_accuracy=True).loss
     torch.testing.assert_close(loss, plain(**inputs).loss)
     assert [call.nbytes for call in sent.calls] == [32, 32 * inputs["labels"].numel()]
+
+    class_weight, logits = torch.rand(67).to(device), plain(**inputs).logits[:, :-1].mT
+    with pytest.warns(UserWarning, match="a hook on lm_head"):
+        weighted = model(**inputs, ce_weight=class_weight).loss
+        with tp.loss_parallel():
+            of_torch = model(**inputs).loss
+    torch.testing.assert_close(weighted, F.cross_entropy(logits, inputs["labels"][:, 1:], class_weight))
+    torch.testing.assert_close(of_torch.to_local(), loss)
 
 
 def compiled_model(device):

@@ -18,7 +18,9 @@ EVERYWHERE = ["fused_loss", "extreme_logits", "log_probs", "post_training", "tra
 
 def test_two_ranks_over_gloo(tmp_path):
     checks = [*EVERYWHERE, "metrics_and_token_scaling", "loss_of_logits", "sequence_sharded_input", "liger_s_functions"]
-    checks += ["other_dtypes", "frozen_parts", "no_labels", "bad_arguments"]
+    checks += ["other_dtypes", "frozen_parts", "no_labels", "bad_arguments", "whole_reference_beside_shards"]
+    checks += ["other_post_training", "count_of_grpo_s_tokens", "score_centering_gathers_the_head"]
+    checks += ["smoothing_on_a_rank_without_words"]
     checks += ["tp_plan", "logits_that_are_kept", "by_torch", "compiled_model", "the_manual_s_examples", "trl_s_head"]
     checks += ["start_megatron", "label_smoothing", "norm_that_megatron_builds", "gpt"]
     run_ranks(PROGRAM, tmp_path, 2, "cpu", checks, [ROOT / "compat", *packages("megatron", "trl-1.20", "datasets")])

@@ -290,17 +290,13 @@ def liger_fused_linear_grpo(
     names = {"like": "_input", "ids": "selected_token_ids", "mask": "attention_mask"}
     ids, mask = renamed(names, checked_completions, _input, selected_token_ids, attention_mask, spare_positions=0)
     targets, scaled, shape = Targets(ids, ignore_index=MASKED), _scaled(temperature), tuple(ids.shape)
-    head = sequence_head(
-        policy_model(_input, weight, bias, shards),
-        targets,
-        max_bytes,
-        target="selected_token_ids",
-        ignore_index="masked",
-    )
+    model = policy_model(_input, weight, bias, shards)
+    head = sequence_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
     old = None if old_per_token_logps is None else constant("old_per_token_logps", old_per_token_logps, _input, shape)
     ref = None
     if use_ref_model and beta and ref_per_token_logps is None and ref_input is not None:
-        ref = reference_log_probs(reference_model(ref_input, ref_weight, ref_bias, shards), targets, scaled, max_bytes)
+        reference = reference_model(ref_input, ref_weight, ref_bias, shards, model)
+        ref = reference_log_probs(reference, targets, scaled, max_bytes)
     elif use_ref_model and beta:
         ref = constant("ref_per_token_logps", ref_per_token_logps, _input, shape)
     batch = _Batch(options, Rollout(ids, mask, advantages, old, ref, vllm_is_ratio), like=_input)

@@ -48,5 +48,6 @@ def vocab_parallel_losses(
             own_total = wide_sum(rows.detach(), 1, total.dtype).where(labels >= 0, 0)
             words, total = rows.shape[1], own_total + (total - total.detach())
         amount = smoothing.amount * (words / max(1, words - 1) if smoothing.formula == "megatron" else 1)
-        losses = (1 - amount) * losses + amount * (stats[:, LSE] - total / words)
+        if words:  # a rank with only padding has none to spread it over
+            losses = (1 - amount) * losses + amount * (stats[:, LSE] - total / words)
     return losses.view(target.shape)

@@ -194,11 +194,12 @@ def liger_fused_linear_dpo(
 ) -> LossAndMetrics:
     """Metrics: chosen and rejected log-probabilities, their mean logits, the NLL, and chosen and rejected rewards."""
     formula = dpo_formula(loss_type, beta, label_smoothing, discopop_tau)
-    reference = reference_model(ref_input, ref_weight, ref_bias, shards) if use_ref_model else None
+    model = policy_model(_input, weight, bias, shards)
+    reference = reference_model(ref_input, ref_weight, ref_bias, shards, model) if use_ref_model else None
     options = _PairOptions(beta, alpha, with_nll=compute_nll_loss, average=average_log_prob, max_bytes=max_bytes)
     return _paired(
         lambda chosen, rejected: (formula(beta * chosen, beta * rejected),),
-        policy_model(_input, weight, bias, shards),
+        model,
         Targets(target, ignore_index),
         options,
         reference=reference,
@@ -317,8 +318,8 @@ def liger_fused_linear_kto(
 ) -> LossAndMetrics:
     """`preference_labels` marks the chosen. Metrics: chosen and rejected sums of log-probabilities, logits, rewards."""
     check_number("beta", beta, 0)
-    reference = reference_model(ref_input, ref_weight, ref_bias, shards) if use_ref_model else None
     model, targets = policy_model(_input, weight, bias, shards), Targets(target, ignore_index)
+    reference = reference_model(ref_input, ref_weight, ref_bias, shards, model) if use_ref_model else None
     sequences = _sequences(model, reference, targets, max_bytes, average=average_log_prob)
     baseline = 0 if sequences.reference is None else sequences.reference
     batch, length = target.shape

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime import autocast_dtype, check_floats, wide_sum
+from .._runtime import autocast_dtype, check_floats, is_dtensor, wide_sum
 from ..ops._shared.outputs import at_least_fp32
 from ..ops.lm_head.chunks import Memory
 from ..ops.lm_head.op import linear_stats
@@ -27,11 +27,17 @@ def policy_model(input: Tensor, weight: Tensor, bias: Tensor | None, shards: Sha
     return renamed({"input": "_input"}, local_model, input, weight, bias, shards)
 
 
-def reference_model(input: Tensor | None, weight: Tensor | None, bias: Tensor | None, shards: Shards) -> Model:
+def reference_model(
+    input: Tensor | None, weight: Tensor | None, bias: Tensor | None, shards: Shards, policy: Model
+) -> Model:
     if input is None or weight is None:
         check_floats(ref_input=input)
         raise ValueError("ref_weight must be given with ref_input")
-    return renamed(_OF_REFERENCE, local_model, input, weight, bias, shards)
+    reference = renamed(_OF_REFERENCE, local_model, input, weight, bias, shards)
+    ranks = reference.shard.ranks  # a whole head that passed for a shard would count each word once on every rank
+    if ranks > 1 and not is_dtensor(weight) and reference.count_words() >= ranks * policy.count_words():
+        raise ValueError(f"ref_weight must be sharded as weight is, but has {len(weight)} rows on each of the ranks")
+    return reference
 
 
 @torch.no_grad()

@@ -29,6 +29,10 @@ OUR_KEYWORDS = (
     *("use_token_scaling", "label_smoothing", "lse_square_scale", "ce_weight", "reduction"),
     *("accum_dtype", "max_bytes", "skip_ignored"),
 )
+_GATHERS_KEPT_LOGITS = (
+    "a tensor-parallel head gathers the logits that a call returns. "
+    "Pass skip_logits=True, or after use_kernels=True call liger_kernels.patch(model)"
+)
 Keywords = dict[str, Any]
 
 
@@ -61,7 +65,7 @@ class Call:
         elif found is not None:
             parallel = parallel_head(found)
             if parallel and defer:  # to read deferred logits on one rank alone would wait for the others for ever
-                say_unfused(model, "a tensor-parallel head gathers its logits unless the call has skip_logits=True")
+                say_unfused(model, _GATHERS_KEPT_LOGITS)
             else:
                 self.linear, self.parallel = found, parallel
 
@@ -199,7 +203,8 @@ class Call:
 
     def _from_logits(self, logits: Tensor, labels: Tensor | None, keywords: Keywords) -> Tensor:
         if hasattr(logits, "full_tensor"):  # a DTensor: torch's `loss_parallel` works through F.cross_entropy
-            if not any(keywords.get(name) for name in OUR_KEYWORDS):
+            options = (keywords.get(name) for name in OUR_KEYWORDS)
+            if not any(isinstance(option, Tensor) or option for option in options):
                 skipped(self.model, UNFUSED, "the logits are a DTensor")
                 return self.model.loss_function(logits, labels, logits.shape[-1], **keywords)
             logits = logits if is_sharded_along(logits, -1) else logits.full_tensor()

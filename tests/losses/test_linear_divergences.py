@@ -225,11 +225,13 @@ def test_sums_in_fp32_keep_the_error_small_over_many_chunks(device):
 
 
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
-@pytest.mark.parametrize("case", ["near", "sure"])
+@pytest.mark.parametrize("case", ["near", "shifted", "sure"])
 def test_gradients_that_fp32_probabilities_would_round_away(device, beta, case):
-    """A student within 1e-5 of its teacher, and one that is as sure as its teacher of one class."""
+    """A student within 1e-5 of its teacher, the same but for a constant, and one as sure as its teacher of a class."""
     y, identity = torch.randn(2, 20), torch.eye(20, device=device)
-    x = y + torch.randn(2, 20) * (1e-5 if case == "near" else 1)
+    x = y + torch.randn(2, 20) * (1 if case == "sure" else 1e-5)
+    if case == "shifted":
+        x, y = (x - y) + 32, y * 1e-5
     if case == "sure":
         x[:, 3], y[:, 3] = 25, 27
     x, exact = x.to(device).requires_grad_(), x.detach().double().requires_grad_()
@@ -319,6 +321,15 @@ def test_a_kl_that_is_smaller_than_fp32_s_step_at_1(device, tiling, temperature,
     inputs = (tensor.to(device) for tensor in (x, torch.eye(4), target))
     assert want == pytest.approx(1.70e-7, rel=0.01)
     assert lk.liger_fused_linear_kl_div(*inputs, temperature=temperature).item() == pytest.approx(want.item(), rel=1e-3)
+
+
+def test_a_small_kl_over_many_likely_classes(device, tiling):
+    x = torch.randn(1, 75) * 3 + 30
+    target = (x.double() + 1e-3 * torch.randn(75)).softmax(1).float()
+    want = F.kl_div(x.double().log_softmax(1), target.double(), reduction="sum")
+    x, identity, target = x.to(device), torch.eye(75, device=device), target.to(device)
+    assert lk.liger_fused_linear_kl_div(x, identity, target).item() == pytest.approx(want.item(), abs=5e-10)
+    assert lk.liger_fused_linear_kl_div(x, identity, torch.zeros_like(target)) == 0
 
 
 @pytest.mark.parametrize("beta", [0, 0.5, 1])

@@ -38,7 +38,7 @@ def _terms(
     VALID: tl.constexpr,
     COLS: tl.constexpr,
 ):
-    """A tile's terms of the loss, their slopes along log q, q and log q. For "cosine", slopes and q are x and y.
+    """A tile's terms of the loss, their slopes along log q, q and y. For "cosine", slopes and q are x and y.
 
     With LOGITS, p and q each sum to 1, so q - p may join the terms and q the slopes. Both then vanish as q nears p,
     and come from `gap`, log(q / p), whose small values the difference of two probabilities would round away.
@@ -51,19 +51,22 @@ def _terms(
     else:
         gap = x - y
         if LOGITS:
+            if KIND != "kl":  # tops that are far apart come off first, or x - y would round at their distance
+                far = tl.where((x_top - y_top) * (x_top - y_top) > 1.0, 1.0, 0.0)
+                gap = (x - far * x_top / scale) - (y - far * y_top / scale)
+                gap, y = gap * scale - (1.0 - far) * (x_top - y_top) - (x_log - y_log), y * scale - y_top - y_log
             x = x * scale - x_top - x_log
-            if KIND != "kl":
-                gap, y = gap * scale - (x_top - y_top) - (x_log - y_log), y * scale - y_top - y_log
         q, p = quick_exp(x), y if KIND == "kl" else quick_exp(y)
         if VALID < COLS:
             inside = tl.arange(0, COLS).to(tl.float32) < VALID
             q, p = tl.where(inside, q, 0.0), tl.where(inside, p, 0.0)
         gap = tl.where(q + p == 0.0, 0.0, gap)
+        if KIND == "kl":
+            gap = x - tl.log(tl.where(p < 0.0, p, tl.maximum(p, eps)))  # NaN for what is no probability
         shortfall = _expm1(-tl.abs(gap))  # the lesser probability over the greater, minus 1
         excess = tl.where(gap > 0.0, -q, p) * shortfall  # q - p
         if KIND == "kl":
-            log_p = tl.log(tl.where(p < 0.0, p, tl.maximum(p, eps)))  # NaN for what is no probability
-            terms, slopes = _times(p, log_p - x), q - p if LOGITS else -p
+            terms, slopes = _times(p, -gap), tl.where(p > eps, excess, q - p) if LOGITS else -p
         elif KIND == "forward":
             terms, slopes = _times(p, -gap), excess if LOGITS else -p
             if LOGITS:
@@ -80,13 +83,7 @@ def _terms(
                 mixed = tl.where(r > -0.1, series, mixed)
             slopes = alpha * _times(q, tl.minimum(gap, 0.0) - mixed)
             terms = slopes - beta * _times(p, tl.maximum(gap, 0.0) + mixed)
-    return terms, slopes, q, x
-
-
-@jit
-def _less_a_whole(q, log_q):
-    """q, or q - 1 where q is near 1. A row with such a q sums to the error in its log-sum, which 1 + x rounded away."""
-    return tl.where(q > 0.99, log_q * (1.0 + log_q * (0.5 + log_q * (1 / 6))), q)
+    return terms, slopes, q, y
 
 
 @jit
@@ -132,10 +129,10 @@ def divergence_kernel(
             if UPSTREAM is not None and not EACH:
                 factor = tl.load(UPSTREAM)
             losses = tl.zeros((COLS,), tl.float32)
-            sums, squares, surplus = losses, losses, losses
+            sums, squares, coarse, fine = losses, losses, losses, losses
             for tail in tl.static_range(PARTS):
                 for start in tl.range(tail * FULL, FULL + tail * TAIL, COLS, num_stages=STAGES):
-                    terms, slopes, q, log_q = _terms(
+                    terms, slopes, q, p = _terms(
                         x,
                         y,
                         start,
@@ -158,7 +155,8 @@ def divergence_kernel(
                     elif LOGITS:
                         sums += slopes
                         if KIND == "kl":
-                            surplus += _less_a_whole(q, log_q)
+                            rounded = (p + 16.0) - 16.0  # to multiples of 2**-19, which add up exactly
+                            coarse, fine = coarse + rounded, fine + (p - rounded)
                     elif OUT is not None:
                         if UPSTREAM is not None and EACH:
                             slopes *= load_span(UPSTREAM + row * upstream_stride, start, TAIL if tail else COLS, COLS)
@@ -174,8 +172,9 @@ def divergence_kernel(
                     factor * beta * cosine / x_square,
                     -factor * beta * inverse,
                 )
-            elif KIND == "kl" and LOGITS:  # the other kinds' terms do not feel that error
-                loss += tl.where(x_log < 0.005, tl.sum(surplus, 0) * (1.0 - tl.sum(sums, 0)), 0.0)
+            elif KIND == "kl" and LOGITS:  # q sums to 1 plus the error in x_log, which only this kind's terms feel
+                most, rest = tl.sum(coarse, 0), tl.sum(fine, 0)
+                loss += (most + rest) * ((most - 1.0) + rest + tl.sum(sums, 0))
             tl.store(TOTALS + row, loss)
 
             if TWICE and OUT is not None:
@@ -188,7 +187,7 @@ def divergence_kernel(
                     )
                 for tail in tl.static_range(PARTS):
                     for start in tl.range(tail * FULL, FULL + tail * TAIL, COLS, num_stages=STAGES):
-                        terms, slopes, q, log_q = _terms(
+                        terms, slopes, q, p = _terms(
                             x,
                             y,
                             start,

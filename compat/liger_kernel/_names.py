@@ -96,9 +96,11 @@ OFFERED = {
     "liger_kernels.patching": {
         "megatron.monkey_patch": "apply_liger_kernel_to_megatron",
         "transformers.auto_model": "AutoLigerKernelForCausalLM",
+        "transformers.trainer_integration": "_apply_liger_kernel",
+    },
+    "liger_kernels.patching.liger_api": {
         "transformers.monkey_patch": "apply_liger_kernel_to_* _apply_liger_kernel _apply_liger_kernel_to_instance"
         " MODEL_TYPE_TO_APPLY_LIGER_FN",
-        "transformers.trainer_integration": "_apply_liger_kernel",
     },
     "liger_kernels.nn.short_names": {
         "functional": "cross_entropy fused_* geglu jsd kl_div layer_norm rms_norm rope softmax swiglu",

@@ -1,5 +1,6 @@
 """Liger-Kernel's questions about the machine and the installed packages."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,7 @@ def infer_device() -> str:
     return next(filter(_available, ("cuda", "npu", "xpu")), "cpu")
 
 
+@functools.cache
 def infer_device_arch(device_id: int = 0) -> str:
     """The accelerator's family, such as "hopper", "cdna3" or "ascend910"; for an unknown one, its code or its type."""
     kind = infer_device()

@@ -44,6 +44,8 @@ assert transformers.model.loss_utils.LigerForCausalLMLoss is nn.LigerForCausalLM
 everything = {}
 exec("from liger_kernel.transformers import *", everything)
 assert {"LigerRMSNorm", "apply_liger_kernel_to_llama"} <= everything.keys() & set(dir(transformers))
+families = {getattr(transformers, name) for name in dir(transformers) if name.startswith("apply_liger_kernel_to_")}
+assert families == set(transformers.monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN.values()), "Megatron is no family"
 assert pickle.loads(b"cliger_kernel.transformers.rms_norm\nLigerRMSNorm\n.") is nn.LigerRMSNorm
 
 for statement in (
@@ -62,6 +64,8 @@ import torch  # noqa: E402
 
 kind = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"
 assert (utils.infer_device(), utils.is_npu_available()) == (kind, kind == "npu")
+assert utils.infer_device_arch() == utils.infer_device_arch()
+assert utils.infer_device_arch.cache_info().misses == 1
 assert utils.infer_comm_backend() == torch.distributed.Backend.default_device_backend_map[kind]
 assert utils.transformers_version_dispatch("5.0", min, max, (1, 2), (3, 4)) == 4
 assert utils.transformers_version_dispatch("99.0", min, max, (1, 2), (3, 4)) == 1

@@ -1,12 +1,13 @@
 """The modules of Liger's Megatron interface, alone. test_heads.py trains megatron-core's GPT with them."""
 
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from liger_kernels import nn
+from liger_kernels import nn, patching
 
 from ..oracle import check, randn
 
@@ -20,19 +21,36 @@ def test_the_loss_without_a_group_is_torch_s(device):
     )
 
 
-def test_swiglu_and_its_fallback(device):
+def test_swiglu_and_its_fallback(device, caplog):
     x, bias = randn(3, 2, 10, device=device), randn(10, device=device)
     check(nn.LigerMegatronSwiGLU(), lambda x: F.silu(x[..., :5]) * x[..., 5:], x)
-    _, *passed_on = nn.LigerMegatronSwiGLU(lambda *arguments: arguments)(x, None, True)
-    assert passed_on == [None, True, False]
+    with_fallback = nn.LigerMegatronSwiGLU(lambda *arguments: arguments)
+    for _ in range(2):
+        assert with_fallback(x, None, True)[1:] == (None, True, False)
+    assert caplog.text.count("no kernel for fp8_input_store") == 1
     with pytest.raises(RuntimeError, match="bias needs a fallback_impl"):
         nn.LigerMegatronSwiGLU()(x, bias)
+
+
+def test_a_binding_that_another_library_has_taken_stays_and_warns(monkeypatch):
+    own, theirs = (type("SwiGLUFunction", (), {"__module__": home}) for home in ("megatron.core", "elsewhere"))
+    bindings = {"fusions.fused_bias_swiglu": own, "transformer.mlp": own, "transformer.moe": theirs}
+    modules = {path: ModuleType(path) for path in bindings}
+    for path, module in modules.items():
+        module.SwiGLUFunction = bindings[path]
+        monkeypatch.setitem(sys.modules, f"megatron.core.{path}", module)
+    monkeypatch.setitem(sys.modules, "megatron.core.fusions.fused_swiglu_triton", None)
+    with pytest.warns(UserWarning, match="transformer.moe.SwiGLUFunction is another library's") as caught:
+        patching.apply_liger_kernel_to_megatron(rms_norm=False, swiglu=True)
+    assert len(caught) == 1
+    assert modules["transformer.mlp"].SwiGLUFunction.__wrapped__ is own
+    assert modules["transformer.moe"].SwiGLUFunction is theirs
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: nn.LigerMegatronCrossEntropy(reduction="mean"), "reduction must be"),
+        (lambda: nn.LigerMegatronCrossEntropy(reduction="mean"), "reduction must be 'none', not 'mean'"),
         (lambda: nn.LigerMegatronCrossEntropy(label_smoothing=1.0), "label_smoothing must be"),
         (lambda: nn.LigerMegatronCrossEntropy(label_smoothing_mode="local"), "label_smoothing_mode must be"),
         (lambda: nn.LigerMegatronCrossEntropy()(torch.ones(2, 3), torch.ones(2).long()), "must be 3-D"),

@@ -134,6 +134,14 @@ def test_tokens_are_counted_over_the_ranks(device, monkeypatch, given, divisor):
     torch.testing.assert_close(lk.liger_fused_linear_grpo(*batch, beta=0.0, num_items_in_batch=given)[0], want)
 
 
+def test_of_two_references_the_log_probabilities_count(device):
+    x, weight, _ = model(device)
+    ids, mask, advantages, ref, _ = rollout(logits_of(x, weight))
+    loss = partial(lk.liger_fused_linear_grpo, x, weight, ids, mask, advantages, ref_per_token_logps=ref)
+    with pytest.warns(UserWarning, match="ref_input is not read"):
+        assert loss(ref_input=-x, ref_weight=weight)[0] == loss()[0]
+
+
 def test_bad_input(device):
     (x, weight, _), logits = model(device), randn(4, 4, VOCABULARY, device=device)
     ids, mask, advantages, ref, _ = rollout(logits[:, 1:])

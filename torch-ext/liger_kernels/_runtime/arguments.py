@@ -61,7 +61,8 @@ def check_shape(shape: Sequence[int], **tensors: TensorLike | None) -> None:
 def check_choice(choices: Collection[object], **options: object) -> None:
     for name, value in options.items():
         if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+            listed = "one of " * (len(choices) > 1) + ", ".join(map(repr, choices))
+            raise ValueError(f"{name} must be {listed}, not {value!r}")
 
 
 def check_count(name: str, value: object, *, least: int = 1) -> int:

@@ -1,6 +1,7 @@
 """GRPO and its variants, fused with the head or from logits. Tokens whose mask is 0 are not computed."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -41,8 +42,9 @@ class GrpoOptions(NamedTuple):
 
     def check(self, *, fused: bool = False) -> None:
         check_choice(_CLIPPED + _SOFT, loss_type=self.loss_type)
-        levels = ("token",) if self.loss_type in _SOFT else ("token", "sequence")
-        check_choice(levels, importance_sampling_level=self.importance_sampling_level)
+        check_choice(("token", "sequence"), importance_sampling_level=self.importance_sampling_level)
+        if self.loss_type in _SOFT and self.importance_sampling_level == "sequence":
+            raise ValueError(f"importance_sampling_level must be 'token' for {self.loss_type!r}, not 'sequence'")
         for name in "beta epsilon_low epsilon_high vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg".split():
             check_number(name, getattr(self, name), 0)
         for name in ("sapo_temperature_pos", "sapo_temperature_neg"):
@@ -287,6 +289,8 @@ def liger_fused_linear_grpo(
         vespo_lambda_neg=vespo_lambda_neg,
     )
     options.check(fused=True)
+    if use_ref_model and ref_per_token_logps is not None and ref_input is not None:
+        warnings.warn("Using ref_per_token_logps as the reference, so ref_input is not read.", stacklevel=2)
     names = {"like": "_input", "ids": "selected_token_ids", "mask": "attention_mask"}
     ids, mask = renamed(names, checked_completions, _input, selected_token_ids, attention_mask, spare_positions=0)
     targets, scaled, shape = Targets(ids, ignore_index=MASKED), _scaled(temperature), tuple(ids.shape)

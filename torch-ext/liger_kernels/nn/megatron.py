@@ -1,5 +1,6 @@
 """The modules that a megatron-core model is built from. None of them imports Megatron."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from .functional import liger_rms_norm
 from .vocab_parallel import LigerVocabParallelCrossEntropy
 
 __all__ = ["LigerMegatronCrossEntropy", "LigerMegatronRMSNorm", "LigerMegatronSwiGLU"]
+logger = logging.getLogger(__name__)
 
 
 class LigerMegatronCrossEntropy(LigerVocabParallelCrossEntropy):
@@ -75,6 +77,8 @@ class LigerMegatronSwiGLU(nn.Module):
     overwriting the input, which is never done.
     """
 
+    _logged: frozenset[str] = frozenset()  #: the options for which it has said so
+
     def __init__(self, fallback_impl: Callable[..., Tensor] | None = None, in_place: bool = False) -> None:
         super().__init__()
         self.fallback_impl, self.in_place = fallback_impl, in_place
@@ -85,7 +89,13 @@ class LigerMegatronSwiGLU(nn.Module):
         asked = {"bias": bias is not None, "fp8_input_store": fp8_input_store, "cpu_offload_input": cpu_offload_input}
         if unserved := [name for name, is_asked in asked.items() if is_asked]:
             if self.fallback_impl is None:
-                raise RuntimeError(f"{unserved[0]} needs a fallback_impl, such as Megatron's bias_swiglu_impl")
+                raise RuntimeError(
+                    f"{unserved[0]} needs a fallback_impl, such as Megatron's bias_swiglu_impl. "
+                    "apply_liger_kernel_to_megatron(swiglu=True) leaves such calls to Megatron by itself."
+                )
+            if not torch.compiler.is_compiling() and unserved[0] not in self._logged:
+                self._logged |= {unserved[0]}
+                logger.warning("LigerMegatronSwiGLU has no kernel for %s, and is falling back.", unserved[0])
             return self.fallback_impl(input, bias, fp8_input_store, cpu_offload_input)
         check_floats(input=input)
         if input.dim() not in (2, 3) or input.shape[-1] % 2:

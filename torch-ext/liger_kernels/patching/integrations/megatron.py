@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,10 @@ def _find(name: str, *paths: str) -> Any:
             return getattr(importlib.import_module(_CORE + path), name)
         except (ImportError, AttributeError) as error:
             cause = cause or error
-    raise ImportError(f"apply_liger_kernel_to_megatron needs megatron-core, with {_CORE}{paths[0]}.{name}") from cause
+    raise ImportError(
+        f"apply_liger_kernel_to_megatron requires megatron-core, with {_CORE}{paths[0]}.{name}. "
+        "If it is installed, that symbol path may have changed in its release."
+    ) from cause
 
 
 def _marked(replacement: Any, original: object) -> Any:
@@ -41,6 +45,10 @@ def _replace_everywhere(original: Any, make: Callable[[Any], object]) -> None:
     for path, module in list(sys.modules.items()):
         if path.startswith("megatron.") and module is not None:
             vars(module).update({name: replacement for name, value in vars(module).items() if value is original})
+            left = vars(module).get(original.__name__, replacement)
+            home = getattr(left, "__module__", None) or path
+            if left is not replacement and not home.startswith("megatron."):
+                warnings.warn(f"{path}.{original.__name__} is another library's, and stays as it is.", stacklevel=4)
 
 
 def _cross_entropy_for(original: Any) -> Callable[..., Any]:

@@ -69,6 +69,15 @@ def _with_adapters(base: Any) -> Any:
     return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **LORA))
 
 
+def _keep_kernels_under_compile() -> None:
+    """transformers asks torch whether it is exporting, and in a compiled function torch 2.11 says that it is.
+
+    It would then compile the loop of its own delta rule, for minutes, in place of calling flash-linear-attention.
+    """
+    hub_kernels: Any = importlib.import_module("transformers.integrations.hub_kernels")
+    hub_kernels.is_torchdynamo_exporting = lambda: False
+
+
 @cache
 def built(name: str, recipe: Recipe, s: Settings) -> Any:
     """The model as that contender runs it."""
@@ -84,6 +93,7 @@ def built(name: str, recipe: Recipe, s: Settings) -> Any:
     if name == REPLAYED:
         liger_kernels.patch(net, replay=True)
     if name in (COMPILED, BOTH):
+        _keep_kernels_under_compile()
         # At the second length torch compiles again, with that dimension alone dynamic. Whether bitsandbytes' layers,
         # routed experts and linear attention trace whole depends on versions, and a broken graph is better than none.
         for module in (*base.model.layers, base.model.norm):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,16 @@ def tiling(request, target):
 def empty_is_zero(monkeypatch):
     """For a test whose launches write nothing. torch still indexes with the places that routing leaves."""
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+
+
+@pytest.fixture
+def own_hooks():
+    """For a test that kernelizes a model. Before kernels 0.17, all models of a family share the hooks of functions."""
+    yield
+    files = [file for name, file in list(sys.modules.items()) if ".modeling_" in name]
+    for value in (value for file in files for value in vars(file).values()):
+        if issubclass(type(value), torch.nn.Module):
+            vars(value).pop("forward", None)
 
 
 @pytest.fixture(autouse=True)

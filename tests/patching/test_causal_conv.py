@@ -56,20 +56,16 @@ def with_layers(model, **others):
 
 
 @pytest.fixture(params=["patch", "layers"])
-def convert(request):
+def convert(request, own_hooks):
     """Gives a copy of a model our convolution."""
-    hooks = []
 
     def by_route(plain):
         ours = type(plain)(plain.config).to(plain.device).train(plain.training)  # kernels 0.16 ignores a copy's hooks
         ours.load_state_dict(plain.state_dict())
         liger_kernels.patch(ours) if request.param == "patch" else with_layers(ours)
-        hooks.extend(hook for module in ours.modules() for hook in vars(module).get("_kernel_funcs", {}).values())
         return ours
 
-    yield by_route
-    for hook in hooks:  # before kernels 0.17, all models share them
-        vars(hook).pop("forward", None)
+    return by_route
 
 
 def convolutions(launches):

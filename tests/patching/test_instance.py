@@ -230,7 +230,7 @@ def test_a_model_that_accelerate_has_prepared(device):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
-def test_kernelize(device, launches, patch_first):
+def test_kernelize(device, launches, own_hooks, patch_first):
     import kernels
 
     plain, inputs = build("qwen3", device), batch(device=device)

@@ -9,7 +9,7 @@ from .stock import STOCK_NORM
 
 
 @pytest.fixture(autouse=True)
-def _stock_table(monkeypatch, device):
+def _stock_table(monkeypatch, device, own_hooks):
     """transformers maps RMSNorm to another publisher's layer, and whatever a test registers ends with the test."""
     monkeypatch.setattr(hub_kernels, "_KERNEL_MAPPING_CACHE", {"RMSNorm": {device.type: STOCK_NORM}})
     with kernels.use_kernel_mapping({}, inherit_mapping=False):

@@ -16,11 +16,6 @@ def test_a_loaded_model_has_the_convolution(tmp_path, device, launches, name, ho
     _, want = step(plain, inputs)
     liger_kernels.register_layers(hooks_only=hooks_only)
     model = type(plain).from_pretrained(tmp_path, use_kernels=True, device_map=device).train()
-    try:
-        _, got = step(model, inputs)
-    finally:  # before kernels 0.17, all models share the hooks of functions
-        for module in model.modules():
-            for hook in vars(module).get("_kernel_funcs", {}).values():
-                vars(hook).pop("forward", None)
+    _, got = step(model, inputs)
     assert_same_gradients(got, want)
     assert launches.count("window_kernel") == 2

@@ -13,7 +13,7 @@ import liger_kernels
 from liger_kernels._register import ImportedLayer
 
 from ..oracle import recording
-from ..patching.models import assert_same_step, batch, outcome, with_lora
+from ..patching.models import assert_same_gradients, assert_same_step, batch, outcome, step, with_lora
 from ..patching.test_lora import is_fused
 from .stock import StockRMSNorm
 
@@ -132,6 +132,17 @@ def test_a_model_without_kernels_stays_plain(device, saved):
     plain, load = saved()
     liger_kernels.register_layers()
     assert [type(module) for module in load(use_kernels=False).modules()] == [type(m) for m in plain.modules()]
+
+
+def test_loading_one_model_with_kernels_changes_no_value_of_another(device, saved):
+    """kernels 0.16 has one rotary hook for a whole family, so there the other model gets that layer and no other."""
+    (plain, load), inputs = saved(), batch(device=device)
+    before = step(plain, inputs)[1]
+    loaded = register_then_load(load)
+    hooks = [next(iter(model.model.layers[0].self_attn._kernel_funcs.values())) for model in (plain, loaded)]
+    with recording() as names:
+        assert_same_gradients(step(plain, inputs)[1], before)
+    assert set(names) == ({"rope_kernel"} if hooks[0] is hooks[1] else set())
 
 
 def test_a_model_that_is_no_language_model_of_ours_stays_plain(tmp_path):

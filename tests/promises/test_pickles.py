@@ -16,14 +16,20 @@ from liger_kernels._register import ImportedLayer
 
 from ..hub.harness import ROOT, SOURCE, build_project, python
 from ..oracle import recording
-from ..patching.models import build
+from ..patching.models import build, need_to_pickle
 from .saved import MODELS, module_classes, saved_model, saved_modules, train_model, train_module
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 IN_INTERPRETER = liger_kernels._runtime.route(torch.ones(1)) != "reference"
 
 
+def need_to_open(name):
+    if b"kernels._internals" in (FORMAT_1 / f"{name}.pt").read_bytes():
+        pytest.importorskip("kernels._internals", reason="the plain model's hooks in this file need kernels 0.19")
+
+
 def load(name):
+    need_to_open(name)
     return torch.load(FORMAT_1 / f"{name}.pt", weights_only=False)
 
 
@@ -48,6 +54,8 @@ def assert_modules_train_as_before(saved):
 def test_a_model_of_format_1(name):
     # First, since transformers records a router's logits only for a class that it has built in this process.
     plain = build(name.removeprefix("hub_"))
+    if name == "gemma4_text" and "eps" in vars(plain.model.norm):
+        pytest.skip("the plain model's norms in this file need transformers 5.27, which has renamed their eps")
     saved = load(name)
     if name == "qwen3_moe":  # the sort and the matmuls of its two layers of experts are our kernels too
         saved["launches"] += 2 * 11
@@ -77,6 +85,7 @@ def reloaded(value):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_names_only_restore(name):
+    need_to_pickle(build(name))
     saved = saved_model(liger_kernels, name)
     assert names_of_ours(saved) == {"liger_kernels.saving restore"}
     assert_trains_as_before(reloaded(saved))
@@ -184,6 +193,8 @@ def test_weights_only_opens_the_packages_module_as_its_own_beside_a_hub_build(tm
 
 @pytest.mark.slow
 def test_a_hub_build_saves_no_id_and_opens_every_format_by_itself(tmp_path):
+    need_to_open("qwen3")
+    need_to_pickle(build("qwen3"))
     build_project(ROOT, tmp_path)
     variant, ours = tmp_path / "torch-cpu", tmp_path / "hub_qwen3.pt"
     python("-m", "tests.promises.saved", tmp_path, "--build", variant, path=[SOURCE], cwd=ROOT)

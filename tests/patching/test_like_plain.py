@@ -16,6 +16,7 @@ import transformers
 from torch import nn
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch.nn.utils import parametrize
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import liger_kernels
 from liger_kernels import _runtime as rt
@@ -89,17 +90,20 @@ def test_a_parametrization_is_computed_no_more_often_than_in_the_plain_model(dev
 
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize("unpatch_first", [True, False])
-def test_a_parametrization_can_be_removed(device, launches, patch_first, unpatch_first):
-    norm = nn.LayerNorm(8, device=device)
+@pytest.mark.parametrize("cls", [nn.LayerNorm, LlamaRMSNorm])
+def test_a_parametrization_can_be_removed(device, launches, cls, patch_first, unpatch_first):
+    norm, x = cls(8).to(device), torch.randn(2, 8, device=device)
+    want = norm(x) * torch.tensor(1.0).tanh()
     additions = [liger_kernels.patch, lambda module: parametrize.register_parametrization(module, "weight", nn.Tanh())]
     for add in additions if patch_first else additions[::-1]:
         add(norm)
+    torch.testing.assert_close(norm(x), want)
+    assert launches.pop() == "norm_forward_kernel"
     if unpatch_first:
         liger_kernels.unpatch(norm)
     parametrize.remove_parametrizations(norm, "weight")
-    x = torch.randn(2, 8, device=device)
-    torch.testing.assert_close(norm(x), nn.functional.layer_norm(x, (8,)) * torch.tensor(1.0).tanh())
-    assert bool(launches) != unpatch_first and (type(norm) is nn.LayerNorm) == unpatch_first
+    torch.testing.assert_close(norm(x), want)
+    assert bool(launches) != unpatch_first and (type(norm) is cls) == unpatch_first
 
 
 @FUSES
@@ -186,6 +190,31 @@ def patched(module):
 
 class OwnNorm(type(patched(nn.LayerNorm(4))), abc.ABC):
     """Somebody's subclass of a patched class."""
+
+
+@pytest.mark.parametrize("part", ["", "model.norm"])
+def test_a_subclass_of_a_patched_class_still_finds_its_parent(device, part):
+    """A trainer patches once more, and so takes our class out from under it."""
+    plain, ours = pair("llama", device)
+    for module in plain.get_submodule(part), ours.get_submodule(part):
+
+        class Own(type(module)):
+            @torch.enable_grad()
+            def forward(self, *inputs, **named):
+                return super().forward(*inputs, **named)
+
+        module.__class__ = Own
+    for change in liger_kernels.patch, liger_kernels.unpatch:
+        change(ours)
+        assert_same_step(ours, plain, batch(device=device))
+
+
+def test_a_function_in_the_place_of_a_linear_layer(device):
+    plain, ours = pair("llama", device)
+    for mlp in plain.model.layers[0].mlp, ours.model.layers[0].mlp:
+        del mlp.up_proj
+        mlp.up_proj = lambda x: x[..., :24]
+    assert_same_step(ours, plain, batch(device=device))
 
 
 def test_the_class_of_a_patched_module_pickles():

@@ -127,10 +127,21 @@ def test_nested_tensors(device, layout):
             liger_kernels.rms_norm(x)
 
 
-def test_symbolic_trace(device):
-    x = torch.randn(2, 32, device=device)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "traced",
+    [
+        lambda module, _: torch.fx.symbolic_trace(nn.Sequential(module)),
+        torch.jit.trace,
+        lambda module, _: torch.vmap(module),
+        lambda module, _: torch.func.grad(lambda x: module(x).sin().sum()),
+    ],
+    ids=["symbolic_trace", "jit.trace", "vmap", "grad"],
+)
+def test_a_traced_module(device, traced):
+    example, x = torch.randn(2, 2, 32, device=device)
     for ours, plain in modules(device).values():
-        close(torch.fx.symbolic_trace(nn.Sequential(ours))(x), plain(x))
+        close(traced(ours, example)(x), traced(plain, example)(x))
 
 
 @pytest.mark.parametrize(("eps", "takes_kernel"), [(np.float32(0.1), True), (torch.tensor(0.1), False), (-1e-4, False)])

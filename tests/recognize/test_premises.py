@@ -16,7 +16,7 @@ from liger_kernels import layers, patch
 from liger_kernels._recognize.premises import premises_of
 
 from ..layers.test_hooked_classes import kernelized
-from ..patching.models import assert_same_step, batch, build, outcome, pair
+from ..patching.models import assert_same_step, batch, build, lora_pair, outcome, pair
 from .test_data_flow import function_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:liger_kernels")
@@ -162,6 +162,7 @@ def halved(function):
     [
         ("llama", F, "silu"),
         ("llama", type(activations.ACT2FN["silu"]), "forward"),
+        ("falcon_h1", type(activations.ACT2FN["silu"]), "forward"),
         ("llama", torch, "rsqrt"),
         ("llama", F, "cross_entropy"),
         ("llama", loss_utils, "fixed_cross_entropy"),
@@ -177,25 +178,130 @@ def test_what_is_known_by_name_and_then_replaced(device, monkeypatch, name, owne
         assert_same_step(model, plain, inputs)
 
 
-@pytest.mark.slow
-def test_a_layer_whose_code_is_reloaded_in_place(device, monkeypatch, tmp_path):
-    text = """
+@pytest.mark.parametrize("key", ["silu", "sigmoid", "gelu", "gelu_new"])
+def test_an_activation_that_a_gated_norm_looks_up(device, launches, monkeypatch, key):
+    plain = build("qwen3_next", device).model.layers[0].linear_attn.norm
+    if not hasattr(plain, "activation"):
+        pytest.skip("this transformers has SiLU written into the norm")
+    plain.activation, inputs = key, torch.randn(2, 3, 8, device=device)
+    early, late, with_layer = (copy.deepcopy(plain) for _ in range(3))
+    patch(early)
+    with_layer.forward = types.MethodType(layers.LigerRMSNormGated.forward, with_layer)
+    for norm in early, with_layer:
+        torch.testing.assert_close(norm(*inputs), plain(*inputs))
+    assert launches == ["norm_forward_kernel"] * 2
+    monkeypatch.setattr(cls := type(activations.ACT2FN[key]), "forward", halved(cls.forward))
+    patch(late)
+    for norm in early, late, with_layer:
+        torch.testing.assert_close(norm(*inputs), plain(*inputs))
+
+
+@pytest.mark.parametrize("key", ["gelu", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh"])
+def test_a_gelu_that_holds_another_function(device, launches, key):
+    plain, ours = (model.model.layers[0].mlp for model in pair("llama", device, hidden_act=key))
+    x = torch.randn(3, 32, device=device)
+    torch.testing.assert_close(ours(x), plain(x))
+    assert launches == ["glu_kernel"]
+    layer, with_layer = layers.LigerGELUTanh if "tanh" in key else layers.LigerGELU, copy.deepcopy(plain)
+    with_layer.act_fn.forward = types.MethodType(layer.forward, with_layer.act_fn)
+    for other in F.relu, functools.partial(F.gelu, approximate="none" if "tanh" in key else "tanh"):
+        plain.act_fn.act = ours.act_fn.act = with_layer.act_fn.act = other
+        for mlp in ours, with_layer:
+            torch.testing.assert_close(mlp(x), plain(x), rtol=0, atol=0)
+
+
+def test_a_call_of_linear_layers_that_another_tool_replaces(device, monkeypatch):
+    plain, ours = (model.model.layers[0].mlp for model in pair("llama", device))
+    monkeypatch.setattr(nn.Linear, "__call__", halved(nn.Linear.__call__))
+    x = torch.randn(3, 32, device=device)
+    torch.testing.assert_close(ours(x), plain(x))
+
+
+def test_a_dropout_that_another_tool_keeps_on(device, monkeypatch):
+    plain, ours = (model.eval() for model in lora_pair("llama", device, lora_dropout=0.5, target_modules=["up_proj"]))
+    monkeypatch.setattr(nn.Dropout, "forward", lambda self, x: x * (torch.arange(x.shape[-1], device=device) % 2))
+    assert_same_step(ours, plain, batch(device=device))
+
+
+@pytest.mark.parametrize("with_scale", [True, False])
+def test_a_switch_that_is_flipped_after_patching(device, launches, with_scale):
+    text = (
+        NORM
+        + """
+class Switched(Norm):
+    def forward(self, x):
+        y = self.normed(x.float())
+        if self.with_scale:
+            y = y * self.weight
+        return y.to(x.dtype)
+"""
+    )
+    plain, x = norms(text)["Switched"]().to(device), torch.randn(3, 16, device=device)
+    plain.with_scale = with_scale
+    patch(ours := copy.deepcopy(plain))
+    for value in with_scale, not with_scale, with_scale:
+        plain.with_scale = ours.with_scale = value
+        torch.testing.assert_close(ours(x), plain(x))
+    assert launches == ["norm_forward_kernel"] * 3
+
+
+@pytest.mark.parametrize("in_subclass", [False, True])
+def test_a_helper_that_is_replaced_through_the_patched_class(device, in_subclass):
+    plain, x = norms()["Norm"]().to(device), torch.randn(3, 16, device=device)
+    patch(ours := copy.deepcopy(plain))
+    for norm in ours, plain:
+        if in_subclass:
+            norm.__class__ = type("Own", (type(norm),), {})
+        type(norm).normed = lambda self, x: x
+        torch.testing.assert_close(norm(x), plain.weight * x)
+
+
+@pytest.mark.parametrize(
+    "variance",
+    [
+        "x[..., :64].square().mean(-1, keepdim=True)",
+        "x[..., -64:].square().mean(-1, keepdim=True)",
+        "x.split(64, -1)[0].square().mean(-1, keepdim=True)",
+        "x.square().sum(-1, keepdim=True) / min(x.shape[-1], 64)",
+    ],
+)
+def test_a_size_that_no_probe_reaches(device, speed_up, variance):
+    plain = norms(NORM.replace("x.square().mean(-1, keepdim=True)", variance))["Norm"]()
+    plain.weight, x = nn.Parameter(torch.randn(128, device=device)), torch.randn(3, 128, device=device)
+    torch.testing.assert_close(speed_up(copy.deepcopy(plain))(x), plain(x))
+
+
+HALF_OF_ATTENTION = """
 def forward(self, hidden_states, **named):
     hidden_states = hidden_states + 0.5 * self.self_attn(self.input_layernorm(hidden_states), **named)[0]
     return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
 """
-    forward, plain, inputs = function_of(tmp_path, text), build("llama", device), batch(device=device)
+
+
+@pytest.mark.slow
+def test_a_layer_whose_code_is_reloaded_in_place(device, monkeypatch, tmp_path):
+    forward, plain, inputs = function_of(tmp_path, HALF_OF_ATTENTION), build("llama", device), batch(device=device)
     monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", forward)
     early, late = copy.deepcopy(plain), copy.deepcopy(plain)
     assert "model.layers.0" in patch(early).swapped
     assert_same_step(early, plain, inputs)
-    reloaded = function_of(tmp_path, text.replace("0.5 * ", ""))
+    reloaded = function_of(tmp_path, HALF_OF_ATTENTION.replace("0.5 * ", ""))
     patch(after_edit := copy.deepcopy(plain))
     assert_same_step(after_edit, plain, inputs)
     forward.__code__ = reloaded.__code__
     assert "model.layers.0" in patch(late).swapped
     for model in early, late:
         assert_same_step(model, plain, inputs)
+
+
+@pytest.mark.slow
+def test_a_layer_whose_file_is_edited_before_the_first_patch(device, monkeypatch, tmp_path):
+    forward, plain = function_of(tmp_path, HALF_OF_ATTENTION), build("llama", device)
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", forward)
+    function_of(tmp_path, HALF_OF_ATTENTION.replace("0.5 * ", ""))
+    ours = copy.deepcopy(plain)
+    assert "no source" in patch(ours).left["model.layers.0"]
+    assert_same_step(ours, plain, batch(device=device))
 
 
 @pytest.mark.slow

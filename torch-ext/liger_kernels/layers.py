@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._recognize.activations import ACTIVATION_KEYS
+from ._recognize.activations import ACTIVATION_KEYS, holds_another_function
 from ._recognize.choice import (
     choose_convolution,
     choose_mlp,
@@ -358,7 +358,11 @@ class LigerForCausalLMLossLayer(_Layer):
 
 
 def _computes(module: nn.Module, activation: str) -> bool:
-    return isinstance(module, _Layer) or may_replace_activation(type(module), activation)
+    if isinstance(module, _Layer):
+        return True
+    if not may_replace_activation(type(module), activation):
+        return False
+    return not holds_another_function(module, activation) or holds_a_place(type(module))
 
 
 # torch has one kernel each for SiLU and the two GELUs. It runs at the memory's speed and launches quicker than Triton.

@@ -1,12 +1,14 @@
 """Which of the kernels' activations a module or a class is. Every answer is `glu`'s name for it."""
 
-from types import MethodType
+from functools import partial
+from types import BuiltinFunctionType, MethodType
 
 import torch
 from torch import Tensor, nn
 
 from .._runtime.private import is_bare
 from ..ops._shared.activations import ACTIVATIONS
+from .activation_keys import ACTIVATION_KEYS as ACTIVATION_KEYS
 from .hooks import is_watched
 from .premises import is_as_shipped
 from .probe import (
@@ -35,12 +37,9 @@ _KNOWN_CLASSES = {
     "ReLUSquaredActivation": "relu2",
     "Sigmoid": "sigmoid",
 }
-#: By the name in a transformers config.
-ACTIVATION_KEYS = {name: name for name in ("silu", "gelu", "quick_gelu", "sigmoid")} | {
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
+#: torch's own, or None if another tool had replaced it before this package was imported.
+_GELU = nn.functional.gelu if isinstance(nn.functional.gelu, BuiltinFunctionType) else None
+_TANH_FORM = {"approximate": "tanh"}
 
 
 def _probe(cls: ModuleClass) -> str | None:
@@ -67,6 +66,20 @@ def _has_unknown_forward(module: nn.Module) -> bool:
     return "forward" in module.__dict__ and "_hf_hook" not in module.__dict__ and not is_layer
 
 
+def holds_another_function(module: nn.Module, activation: str | None) -> bool:
+    """transformers' GELUs call what their constructor has put in `act`: torch's function, or a method of their own."""
+    if "act" not in module.__dict__:
+        return False
+    act = module.act
+    if isinstance(act, partial):
+        return not (activation == "gelu_tanh" and act.func is _GELU and act.keywords == _TANH_FORM)
+    if isinstance(act, MethodType):
+        return act.__func__ is not getattr(type(module), f"_{activation}_python", None) or not is_as_shipped(
+            act.__func__
+        )
+    return not (activation == "gelu" and act is _GELU)
+
+
 def activation_of(function: object) -> str | None:
     """For an activation module of torch or transformers, if nobody has hooked or changed it."""
     if function is nn.functional.silu:
@@ -78,4 +91,5 @@ def activation_of(function: object) -> str | None:
         return None
     if cls is nn.GELU:
         return "gelu_tanh" if function.approximate == "tanh" else "gelu"
-    return _KNOWN_CLASSES.get(cls.__name__)
+    activation = _KNOWN_CLASSES.get(cls.__name__)
+    return None if "act" in function.__dict__ and holds_another_function(function, activation) else activation

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._runtime import private
 from ..fused.four_bit import Quantized
 from .hooks import attachment
+from .premises import is_as_shipped
 from .probe import SCALES, ModuleClass, module_of_code, noise, once_for_each_class, same, stand_in
 
 LORA = "peft.tuners.lora.layer", "Linear"
@@ -92,6 +93,8 @@ def _dropout_rate(dropout: Any) -> float | str:
         return 0.0
     if type(dropout) is not nn.Dropout or dropout.p >= 1:
         return f"has {dropout!r} as its dropout"
+    if not is_as_shipped(nn.Dropout):
+        return "has a dropout whose code another tool has replaced"
     return dropout.p if dropout.training else 0.0
 
 

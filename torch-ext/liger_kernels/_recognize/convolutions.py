@@ -25,6 +25,7 @@ from .probe import (
     module_of_code,
     noise,
     original_function,
+    require_straight_helpers,
     require_torchs_own,
     same,
 )
@@ -111,6 +112,7 @@ def _require_no_special_case(function: Function) -> None:
         raise UnknownForward("it is a closure, or makes one")
     if any(isinstance(function.__globals__.get(name), FunctionType) for name in code.co_names):
         raise UnknownForward("it calls a helper")
+    require_straight_helpers(function)  # the activations that it looks up
     # Python 3.10 spells `is None` out, where later releases have a jump for it.
     spelling = (("LOAD_CONST", "None"), ("IS_OP", ""))
     instructions = [each for each in dis.get_instructions(code) if (each.opname, each.argrepr) not in spelling]

@@ -150,7 +150,7 @@ class _Trial:
         is_lowered = [is_faint and (each < 2 * n_streams or each % n_streams == 0) for each in range(n_logits)]
         offered = {
             _WEIGHT: self.weight / 4,
-            _BIAS: self.small[:n_logits] + math.log(_FAINT) * torch.tensor(is_lowered),
+            _BIAS: self.small[:n_logits] + math.log(_FAINT) * self.small.new_tensor(is_lowered),
             _SCALE: self.small[n_logits:],
             _STREAMS: n_streams,
             _ITERATIONS: iterations,

@@ -37,7 +37,8 @@ LINEAR_FORWARD = (
 def _obstacle_to_any() -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler makes its own nodes"
-    if nn.Linear.forward is not LINEAR_FORWARD or not private.is_builtin_linear(nn.functional.linear):
+    is_torchs = nn.Linear.forward is LINEAR_FORWARD and nn.Linear.__call__ is nn.Module.__call__
+    if not is_torchs or not private.is_builtin_linear(nn.functional.linear):
         return "another tool has replaced torch's linear layer"
     if private.in_selective_checkpoint():
         return "a selective checkpoint's policy expects torch's own operations"

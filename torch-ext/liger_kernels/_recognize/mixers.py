@@ -29,7 +29,8 @@ class MaskedInput(NamedTuple):
 
 def _multiplies_by_mask(helper: Function) -> bool:
     for rows in _MASKS:
-        for mask in torch.tensor(rows), torch.tensor(rows).bool():
+        for dtype in torch.int64, torch.bool:
+            mask = torch.tensor(rows, dtype=dtype, device="cpu")  # DeepSpeed's default is the accelerator
             x = noise(*mask.shape, 4).detach()
             with OnlyKnownOps():
                 masked = helper(x, mask)

@@ -1,6 +1,9 @@
 """Which norm a class's forward is: an RMSNorm, or a LayerNorm without a bias."""
 
+import contextlib
 import inspect
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 
 from .._runtime.private import parameters_of
 from ..ops.norm.reference import Norm, NormOptions, Rounding, reference
+from .activation_keys import ACTIVATION_KEYS
 from .premises import premises_of
 from .probe import OTHER_DTYPE, SCALES, ModuleClass, UnknownForward, noise, once_for_each_class, run, same, stand_in
 
@@ -74,7 +78,7 @@ class _Trial:
         self.weight = weight if "weight" in self.read else None
 
     def ours(self, form: NormOptions) -> Tensor:
-        options = form._replace(eps=self.eps, out_dtype=self.got.dtype, activation=self.activation)
+        options = form._replace(eps=self.eps, out_dtype=self.got.dtype, activation=ACTIVATION_KEYS[self.activation])
         return reference(self.x, self.weight, options, gate=self.gate)
 
     def agrees(self, form: NormOptions) -> bool:
@@ -83,6 +87,13 @@ class _Trial:
 
     def equal_elements(self, form: NormOptions, rounding: Rounding) -> int:
         return int((self.got == self.ours(form._replace(rounding=rounding))).sum())
+
+
+def _trials_of_activations(cls: ModuleClass, settings: dict[str, bool]) -> Iterator[_Trial]:
+    """The module may be given any of these later. Its own table need not have them all."""
+    for key, scale in itertools.product(ACTIVATION_KEYS, SCALES):
+        with contextlib.suppress(KeyError):
+            yield _Trial(cls, settings, (3, 24), activation=key, scale=scale)
 
 
 def _probe(cls: ModuleClass, with_scale: bool | None = None, may_center: bool = False) -> NormFormula | None:
@@ -101,7 +112,7 @@ def _probe(cls: ModuleClass, with_scale: bool | None = None, may_center: bool = 
         return None
     others = [_Trial(cls, settings, (2, 3, 5, 24), scale=scale) for scale in SCALES]
     if names_activation:
-        others.append(_Trial(cls, settings, (3, 24), activation="sigmoid"))
+        others += _trials_of_activations(cls, settings)
     if not all(trial.agrees(form) for trial in others):
         return None
 

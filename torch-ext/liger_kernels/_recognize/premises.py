@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._runtime.private import version_of
+from .activation_keys import ACTIVATION_KEYS
 
 Arguments = ParamSpec("Arguments")
 Verdict = TypeVar("Verdict")
@@ -25,9 +26,10 @@ _PACKAGE, _, _ = __name__.rpartition("._recognize")
 _LIBRARIES = (
     *("torch.", "torch_npu.", "triton.", f"{_PACKAGE}."),
     *("transformers.utils.", "transformers.integrations.hub_kernels."),
+    "deepspeed.runtime.zero.partition_parameters.",  # it wraps torch's constructors, but only while a model is built
 )
 #: Except for these, whose modules our kernels stand for.
-_FOLLOWED = ("torch.nn.modules.activation", "torch.nn.modules.normalization")
+_FOLLOWED = ("torch.nn.modules.activation", "torch.nn.modules.dropout", "torch.nn.modules.normalization")
 _SHIPPED = ("torch.", "transformers.", "kernels.")
 _CALLED = ("forward", "backward", "__call__")
 _METHODS = (FunctionType, staticmethod, classmethod, property, MethodDescriptorType, WrapperDescriptorType)
@@ -90,7 +92,7 @@ class _Walk:
         self.conditions: dict[str, None] = {}
         self.functions: list[FunctionType] = []
         self.unfollowed: list[FunctionType] = []  #: those of `_LIBRARIES`
-        self.methods: list[str] = []
+        self.methods: list[tuple[type, str]] = []
         self.replaced: list[str] = []  #: functions of torch's, in whose place another tool has put its own
         #: Each function that was found by a name, after the class or the globals that have the name.
         self.names: list[tuple[Any, str, FunctionType]] = []
@@ -189,7 +191,7 @@ class _Walk:
                     asks_parents |= "super" in reads.names
                     names += [each for each in reads.names if each not in names and not hasattr(nn.Module, each)]
             if owners and name not in _CALLED:
-                self.methods.append(name)
+                self.methods.append((cls, name))
 
     def reach(self, value: Any) -> None:
         if id(value) in self.seen or isinstance(value, ModuleType):
@@ -209,6 +211,8 @@ class _Walk:
         elif isinstance(value, dict):  # a registry may grow
             self.require("{} <= dict.items({})", dict(dict.items(value)).items(), value)
             self.reach(tuple(each for each in dict.values(value) if isinstance(each, FunctionType | dict | list)))
+            # transformers' table holds classes. Each is a cost in every call, so only those that we may stand for.
+            self.reach(tuple(dict.get(value, key) for key in ACTIVATION_KEYS))
         elif isinstance(value, tuple | list | set):
             if not isinstance(value, tuple):
                 self.require("{} == {}", value, value.copy())
@@ -242,24 +246,24 @@ class Premises:
 
     def __init__(self, walk: _Walk) -> None:
         self.functions, self.unfollowed = tuple(walk.functions), tuple(walk.unfollowed)
-        self.methods, self.replaced = tuple(walk.methods), tuple(walk.replaced)
+        self.methods, self.replaced = tuple(name for _, name in walk.methods), tuple(walk.replaced)
         self.are_shipped = all(module_of_code(function).startswith(_SHIPPED) for function in walk.functions)
-        names, methods = tuple(walk.names), self.methods
+        names, methods = tuple(walk.names), tuple(walk.methods)
 
         def hold_with_guards(module: object) -> bool:
             """torch.compile takes `hold` for a constant. What it traces here makes it notice a replaced helper."""
             for owner, name, function in names:
                 if (owner[name] if isinstance(owner, dict) else getattr(owner, name)) is not function:
                     return False
-            return not has_own(module, methods) and hold()
+            return not _overrides(module, methods) and hold()
 
         namespace: dict[str, Any] = walk.values | {"hold_with_guards": hold_with_guards}
-        namespace |= {"is_dynamo_compiling": is_dynamo_compiling, "has_own": has_own, "methods": methods}
-        and_of_module = "and not has_own(module, methods)" if methods else ""
+        namespace |= {"is_dynamo_compiling": is_dynamo_compiling, "overrides": _overrides, "methods": methods}
+        and_of_module = "and not overrides(module, methods)" if methods else ""
         exec(_TESTS.format(conditions=" and ".join(walk.conditions) or "True", and_of_module=and_of_module), namespace)
         hold: Callable[[], bool] = torch.compiler.assume_constant_result(namespace["hold"])
         self.hold = hold
-        #: For a patched forward, which torch.compile may trace. Its module must not have one of `methods` for itself.
+        #: For a patched forward, which torch.compile may trace. Its module must not override one of `methods`.
         self.hold_for: Callable[..., bool] = namespace["hold_for"]
 
 
@@ -267,6 +271,16 @@ def has_own(module: object, methods: tuple[str, ...]) -> bool:
     """Whether the instance hides any of these methods of its class."""
     for name in methods:
         if module is not None and name in module.__dict__:
+            return True
+    return False
+
+
+def _overrides(module: object, methods: tuple[tuple[type, str], ...]) -> bool:
+    """Whether the instance hides a method of one of these classes, or its own class does, such as a patched one."""
+    for cls, name in methods:
+        if isinstance(module, cls) and (
+            name in module.__dict__ or getattr(type(module), name) is not getattr(cls, name)
+        ):
             return True
     return False
 

@@ -5,6 +5,7 @@ fails if the code branches, uses a torch op that is not plain smooth arithmetic,
 not offered. And the inputs come in several `SCALES`, since at any one of them rounding hides some small term.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -16,6 +17,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .._runtime.private import SMOOTH_OPS, TorchDispatchMode
 from .premises import codes_in as codes_in
@@ -50,12 +52,50 @@ class Finding(Generic[Formula]):
     why_unknown: str = ""
 
 
+class _WithinBounds(TorchFunctionMode):
+    """A slice or a split that reaches past a small tensor takes all of it, and only a part of a real one.
+
+    Either is an error here, as other sizes that do not fit are. A dispatch mode is not shown such a slice.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        if func.__name__ == "__getitem__" and _reaches_past(*args):
+            raise RuntimeError("a slice reaches past the tensor")
+        if func.__name__ in ("split", "chunk") and len(result) == 1:
+            raise RuntimeError("a split leaves the tensor whole")
+        return result
+
+
+def _reaches_past(tensor: torch.Tensor, index: object) -> bool:
+    entries = [each for each in (index if isinstance(index, tuple) else (index,)) if each is not None]
+    axis = 0
+    for entry in entries:
+        if isinstance(entry, slice) and tensor.shape[axis] > 1:  # an axis of one element is there to broadcast
+            if any(bound is not None and abs(bound) > tensor.shape[axis] for bound in (entry.start, entry.stop)):
+                return True
+        axis += tensor.dim() - len(entries) + 1 if entry is Ellipsis else 1
+    return False
+
+
 class OnlyKnownOps(TorchDispatchMode):
     """The smooth ones, those that are named, and with `elementwise` all that work on each element by itself."""
 
     def __init__(self, also: tuple[str, ...] = (), *, elementwise: bool = False) -> None:
         super().__init__()
         self.allowed, self.elementwise = _SMOOTH.union(also), elementwise
+        # Those that allow more try a real module, with its own sizes.
+        self.within_bounds: Any = contextlib.nullcontext() if elementwise else _WithinBounds()
+
+    def __enter__(self) -> Any:
+        self.within_bounds.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.within_bounds.__exit__(*error)
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
@@ -87,6 +127,13 @@ def _require_straight(function: object) -> None:
                 raise UnknownForward(f"it calls `{each.__name__}` of {home}")
 
 
+def require_straight_helpers(function: Function) -> None:
+    """For a function whose own branches the caller has accounted for."""
+    for each in premises_of(function).functions:
+        if each is not function:
+            _require_straight(each)
+
+
 @functools.cache
 def _require_straight_code(code: CodeType) -> None:
     for inner in codes_in(code):
@@ -94,6 +141,8 @@ def _require_straight_code(code: CodeType) -> None:
         for last, this in itertools.pairwise(instructions):
             if "_IF_" in this.opname and not (last.opname == "LOAD_ATTR" and last.argval in _SWITCHES):
                 raise UnknownForward(f"`{code.co_name}` branches")
+            if this.opname == "LOAD_GLOBAL" and this.argval in ("min", "max"):
+                raise UnknownForward(f"`{code.co_name}` branches by `{this.argval}`")
             is_nonlocal = this.opname == "STORE_DEREF" and this.argval in code.co_freevars
             if is_nonlocal or this.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"):
                 raise UnknownForward(f"`{code.co_name}` assigns to an attribute, an item or a global")

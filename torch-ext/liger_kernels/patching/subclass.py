@@ -10,6 +10,7 @@ import warnings
 from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import CellType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import nn
@@ -22,7 +23,7 @@ from .._recognize.probe import Function, ModuleClass
 from .._runtime.private import is_bare
 from .integrations.hub_layers import gives_way
 from .stack.mixers import with_padding_back
-from .wrappers import move_to_class
+from .wrappers import move_to_class, with_cell
 
 Facts = TypeVar("Facts")
 #: Why a patched forward ran the class's own.
@@ -43,6 +44,8 @@ class Swap(ABC, Generic[Facts]):
     """One way to patch a class. Its fields are the choices that were made for a module, and all that a pickle holds."""
 
     saved_as: ClassVar[str]  #: its name in a pickle
+    #: Its fields that are the truth of the module's attribute of the same name. Setting that swaps the module anew.
+    settings: ClassVar[tuple[str, ...]] = ()
     note: str = field(default="", compare=False, kw_only=True)  #: for the report
 
     def __init_subclass__(cls) -> None:
@@ -144,6 +147,8 @@ def _subclass(base: ModuleClass, premises: Premises, swap: Swap[Facts], facts: F
             vars(self).pop("forward", None)
         else:
             base.__setattr__(self, name, value)
+        if name in swap.settings and bool(value) != getattr(swap, name):
+            _swap_anew(self, dataclasses.replace(swap, **{name: bool(value)}))
 
     namespace: dict[str, object] = {
         "__module__": base.__module__,
@@ -153,7 +158,7 @@ def _subclass(base: ModuleClass, premises: Premises, swap: Swap[Facts], facts: F
         _SWAP: swap,
         _INSTALLED: _Installed(type(swap), facts, base, premises, forward),
     }
-    if hasattr(base, "kernel_layer_name"):
+    if hasattr(base, "kernel_layer_name") or swap.settings:
         namespace["__setattr__"] = __setattr__
     of_base: Any = type(base)
     return _metaclass(of_base)(base.__name__, (base,), namespace | attributes)
@@ -184,7 +189,9 @@ def put(module: nn.Module, swap: Swap[Any]) -> None:
 def _on_bases(cls: type, *bases: type) -> Any:
     """A class with the same name and body. A metaclass that it only has from our subclass is left behind."""
     metaclass = type if isinstance(cls, _StandsForBase) else type(cls)
-    return metaclass(cls.__name__, bases, dict(vars(cls)))
+    own_class = CellType()  # where `super()` looks
+    body = {name: with_cell(value, cls, own_class) for name, value in vars(cls).items()}
+    return metaclass(cls.__name__, bases, body | {"__classcell__": own_class})
 
 
 def _unswapped(cls: type) -> type:
@@ -200,6 +207,12 @@ def _unswapped(cls: type) -> type:
 def take_back(module: nn.Module) -> None:
     if hasattr(type(module), _SWAP):
         move_to_class(module, _unswapped(type(module)))
+
+
+def _swap_anew(module: nn.Module, swap: Swap[Any]) -> None:
+    take_back(module)
+    if not isinstance(swap.recognize(type(module)), Left):
+        put(module, swap)
 
 
 def swap_of(module: nn.Module) -> Swap[Any] | None:

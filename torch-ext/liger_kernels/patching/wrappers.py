@@ -1,6 +1,7 @@
 """Copies of other people's functions, and the wrappers that decorators and accelerate put around a forward."""
 
 import functools
+import inspect
 import zlib
 from collections.abc import Mapping
 from types import CellType, CodeType, FunctionType, MethodType
@@ -102,6 +103,20 @@ def _with_function(link: Any, old: Function, new: Function) -> Any:
         wrapper = object.__new__(type(link))
     vars(wrapper).update({name: replaced if value is inner else value for name, value in vars(link).items()})
     return wrapper
+
+
+def with_cell(method: Any, value: object, cell: CellType) -> Any:
+    """A class's attribute, or a copy of it whose closure has this cell for the one that holds `value`."""
+    if isinstance(method, classmethod | staticmethod):
+        return type(method)(with_cell(method.__func__, value, cell))
+    if type(method) is property:
+        accessors = (with_cell(each, value, cell) for each in (method.fget, method.fset, method.fdel))
+        return property(*accessors, doc=method.__doc__)
+    function = inspect.unwrap(method) if isinstance(method, FunctionType) else None
+    if not isinstance(function, FunctionType) or not any(_holds(each, value) for each in function.__closure__ or ()):
+        return method
+    closure = tuple(cell if _holds(each, value) else each for each in function.__closure__ or ())
+    return _with_function(method, function, twin_of(function, function.__code__, closure))
 
 
 def replace_function(module: nn.Module, old: Function, new: Function) -> None:

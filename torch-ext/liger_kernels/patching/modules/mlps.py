@@ -21,6 +21,7 @@ from ..subclass import OTHER_CALL, Found, Left, Swap, fusable_facts, swap_of
 from .experts import find_experts
 
 _BAD_LIMIT = "its limit is not a positive number"
+_NOT_SUBMODULES = "its linear layers are not all submodules"
 
 
 def _has_kernels_limit(module: nn.Module, formula: MlpFormula) -> bool:
@@ -77,6 +78,9 @@ class MlpSwap(Swap[MlpFormula]):
                 if any(part is not None and is_adapted(part) for part in parts.values()):
                     skipped(self, LORA, mlp)
             first, down = formula.linears
+            if first[0] not in parts or first[-1] not in parts or down not in parts:
+                skipped(self, "glu", _NOT_SUBMODULES)
+                return plain(self, x)
             gate, up = parts[first[0]](x), None if formula.packed else parts[first[1]](x)
             ran_on_rows(self, "glu", (gate, up), elementwise=not formula.packed)
             return parts[down](glu(gate, up, activation=activation, limit=_limit_of(self, formula)))
@@ -118,7 +122,7 @@ def find_mlp(module: nn.Module, *, fuse: bool) -> Found:
     if isinstance(formula, Left):
         return formula
     if not parts >= {*formula.linears.first, formula.linears.down}:
-        return Left("its linear layers are not all submodules")
+        return Left(_NOT_SUBMODULES)
     if formula.activation_name and formula.activation_of(module) is None:
         return Left(
             f"its activation, {type(getattr(module, formula.activation_name)).__name__}, has a hook or no kernel"

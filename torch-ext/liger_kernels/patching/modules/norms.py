@@ -48,6 +48,7 @@ class RmsNormSwap(Swap[NormFormula]):
     """A norm that its model's author has written out, which may also be a LayerNorm without a bias."""
 
     saved_as = "rms_norm"
+    settings = ("with_scale",)
     with_scale: bool = True  #: the module's attribute, by which some classes have a weight or none
     is_layer_norm: bool = field(default=False, compare=False)
 
@@ -118,8 +119,10 @@ def find_norm(module: nn.Module) -> Found:
         if not one_axis:
             return Left("it normalises over several axes")
         return LayerNormSwap().recognize(type(module)) or LayerNormSwap()
-    if submodules_of(module) or not any(name in vars(module) for name in EPS_NAMES):
+    if submodules_of(module).keys() - {"parametrizations"} or not any(name in vars(module) for name in EPS_NAMES):
         return None
+    if hasattr(type(module), "with_scale"):
+        return Left("its with_scale is its class's, and could change unseen")
     swap = RmsNormSwap(with_scale=bool(getattr(module, "with_scale", True)))
     formula = swap.recognize(type(module))
     if isinstance(formula, Left):

@@ -27,6 +27,7 @@ from .models import (
     assert_same_gradients,
     assert_same_step,
     batch,
+    batch_of,
     build,
     checkpointed,
     lora_pair,
@@ -207,6 +208,18 @@ def test_a_subclass_of_a_patched_class_still_finds_its_parent(device, part):
     for change in liger_kernels.patch, liger_kernels.unpatch:
         change(ours)
         assert_same_step(ours, plain, batch(device=device))
+
+
+@pytest.mark.usefixtures("formulas")
+def test_a_setting_that_makes_a_layer_count_places_is_switched_on_later(device):
+    settings = {"attn_temperature_tuning": False, "floor_scale": 2, "attn_scale": 2.0, "no_rope_layers": [0]}
+    plain, ours = pair("llama4_text", device, **settings)
+    inputs = batch_of("XXXX..", "XXXXXX", device=device) | {"use_cache": False}
+    for is_on in False, True, False:
+        for model in plain, ours:
+            model.model.layers[0].self_attn.attn_temperature_tuning = is_on
+        assert_same_step(ours, plain, inputs)
+        assert (outcome(ours, "skip_padding") == "ran") != is_on
 
 
 def test_a_function_in_the_place_of_a_linear_layer(device):

@@ -61,6 +61,10 @@ class Patched(NamedTuple):
     masked_input: Callable[[nn.Module], MaskedInput | None]  #: for a mixer whose forward puts the padding back
 
 
+#: The modules' attributes that a trial has read, and on which its result may rest.
+Reads = set[tuple[nn.Module, str]]
+
+
 class Role(Enum):
     """Takes a mask's place in a call that is to be tried."""
 
@@ -161,6 +165,7 @@ class _Parts:
     """What has been met while making one layer's stand-in."""
 
     patched: Patched
+    read: Reads
     tensors: list[Tensor] = field(default_factory=list)
     has_mixer: bool = False
 
@@ -176,9 +181,10 @@ class _StandIn:
         met.tensors += replaced.values()
         parts = {name: part for name, part in private.submodules_of(module).items() if part is not None}
         vars(self).update(replaced, **{name: _stand_in(part, met) for name, part in parts.items()})
-        vars(self)["_stands_for"] = module
+        vars(self).update(_stands_for=module, _read=met.read)
 
     def __getattr__(self, name: str) -> object:
+        vars(self)["_read"].add((self._stands_for, name))
         method = inspect.getattr_static(type(self._stands_for), name, None)
         return MethodType(rewired(method), self) if inspect.isfunction(method) else getattr(self._stands_for, name)
 
@@ -369,8 +375,8 @@ class _Form:
 
 
 class _Trial:
-    def __init__(self, x: Tensor, patched: Patched, *, returns_tuple: bool) -> None:
-        self.x, self.patched, self.returns_tuple = x, patched, returns_tuple
+    def __init__(self, x: Tensor, patched: Patched, read: Reads, *, returns_tuple: bool) -> None:
+        self.x, self.patched, self.read, self.returns_tuple = x, patched, read, returns_tuple
         self.whole, self.picked = _Form(x, lambda tensor, _: tensor, _Cache()), _Form(x, _picked, _Cache())
         self.needs = Needs()
 
@@ -387,7 +393,7 @@ class _Trial:
                     _require_same(picked.transpose(1, 2), _picked(whole.transpose(1, 2), -3))
 
     def in_one_row(self, call: TrialCall) -> bool:
-        met = _Parts(self.patched)
+        met = _Parts(self.patched, self.read)
         layer = _stand_in(call.layer, met)
         whole, picked = (
             _tried(form.bound(layer, call, returns_tuple=self.returns_tuple), form.x(), _OPS)
@@ -400,16 +406,18 @@ class _Trial:
         return True
 
     def with_padding(self, call: TrialCall) -> bool:
-        met, form = _Parts(self.patched), _Form(self.x, lambda tensor, _: tensor, _CacheOfRows())
+        met, form = _Parts(self.patched, self.read), _Form(self.x, lambda tensor, _: tensor, _CacheOfRows())
         run = form.bound(_stand_in(call.layer, met), call, returns_tuple=self.returns_tuple)
         require_no_mixing(run, form.x())
         self._require_unchanged(met)
         return not form.shared  # the others would share theirs in one row
 
 
-def needs_of(calls: Sequence[TrialCall], x: Tensor, patched: Patched, *, returns_tuple: bool) -> Needs | str:
-    """For layers that get hidden states like `x`. A string says why they cannot do without padding."""
-    trial, reasons = _Trial(x, patched, returns_tuple=returns_tuple), {}
+def needs_of(
+    calls: Sequence[TrialCall], x: Tensor, patched: Patched, read: Reads, *, returns_tuple: bool
+) -> Needs | str:
+    """For layers that get hidden states like `x`. A string says why they cannot do without padding. It fills `read`."""
+    trial, reasons = _Trial(x, patched, read, returns_tuple=returns_tuple), {}
     for number, call in enumerate(calls):
         if reason := examine(trial.in_one_row, call).why_unknown:
             reasons[number] = f"layer {number} may mix tokens outside attention: {reason}"

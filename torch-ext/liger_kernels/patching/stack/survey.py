@@ -15,10 +15,12 @@ from ..._recognize.token_mixing import (
     TOKEN_AXES,
     Needs,
     Patched,
+    Reads,
     Role,
     TrialCall,
     is_for_each_token,
     is_for_shared_states,
+    is_scalar,
     is_wrapper,
     needs_of,
 )
@@ -36,7 +38,7 @@ from .mixers import gets_padding_back
 _PATCHED = Patched(
     lambda module: isinstance(swap_of(module), (RmsNormSwap, LayerNormSwap)), takes_flat_tokens, gets_padding_back
 )
-#: For each config, which a model shares with its replicas, by a `Survey`'s structure: the layers' `Needs`, or a reason.
+#: For each config, which a model shares with its replicas, by its flags and a `Survey`'s structure: a `_Verdict`.
 _verdicts = WeakIdKeyDictionary()
 #: These are never called. With LoRA they are half of all modules.
 _HOLDERS = frozenset((nn.ModuleDict, nn.ModuleList, nn.ParameterDict))
@@ -48,6 +50,20 @@ class Survey(NamedTuple):
     why_padded: str | None
     why_no_graph: str | None
     needs: Needs = Needs()
+
+
+def _is_on(value: object) -> bool:
+    """All that is kept of a setting, since a number may follow a schedule."""
+    return not is_scalar(value) or bool(value)
+
+
+class _Verdict(NamedTuple):
+    needs: Needs | str
+    #: The attributes that the trial has read: a module's place in the survey, a name, and whether that was on.
+    settings: tuple[tuple[int, str, bool], ...]
+
+    def holds_for(self, modules: Sequence[nn.Module]) -> bool:
+        return all(_is_on(modules[place].__dict__.get(name)) is was_on for place, name, was_on in self.settings)
 
 
 def _with_parts(roots: Sequence[nn.Module]) -> list[nn.Module]:
@@ -123,7 +139,7 @@ def _for_trial(call: LayerCall) -> TrialCall:
     return TrialCall(call.layer, call.inputs, call.named)
 
 
-def _needs(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type[nn.Module], nn.Module]) -> Needs | str:
+def _needs(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type[nn.Module], nn.Module], read: Reads) -> Needs | str:
     if not all(map(runs_swap, kinds.values())):
         return "a class in the layers has been given another forward"
     for name, value in calls[0].named.items():
@@ -133,7 +149,15 @@ def _needs(x: Tensor, calls: Sequence[LayerCall], kinds: dict[type[nn.Module], n
         for method, inputs, named in call.interludes:
             if reason := why_interlude_may_mix(method, x.shape, inputs, named):
                 return f"what follows layer {number} may mix tokens: {reason}"
-    return needs_of([_for_trial(call) for call in calls], x, _PATCHED, returns_tuple=calls[0].returns_tuple)
+    return needs_of([_for_trial(call) for call in calls], x, _PATCHED, read, returns_tuple=calls[0].returns_tuple)
+
+
+def _verdict(
+    x: Tensor, calls: Sequence[LayerCall], modules: Sequence[nn.Module], kinds: dict[type[nn.Module], nn.Module]
+) -> _Verdict:
+    read: Reads = set()
+    needs, places = _needs(x, calls, kinds, read), {module: place for place, module in enumerate(modules)}
+    return _Verdict(needs, tuple((places[module], name, _is_on(vars(module).get(name))) for module, name in read))
 
 
 def _why_no_graph(needs: Needs, *, has_interludes: bool) -> str | None:
@@ -156,13 +180,14 @@ def survey(config: object, norm: nn.Module, x: Tensor, calls: Sequence[LayerCall
     structure = types, tuple(forwards), tuple(_form_of(calls[0], x)), is_causal, interludes, roles
     if watched := next(filter(sees_tensors, attached), None):
         return Survey(modules, structure, described(watched), described(watched))
-    verdicts: dict[object, Needs | str] = _verdicts.setdefault(config, {})
+    verdicts: dict[object, _Verdict] = _verdicts.setdefault(config, {})
+    key = structure, *[name for name, value in vars(config).items() if value is True]
     if not _tables_fit(x, calls):
         needs: Needs | str = "the layers get positions in a form that we do not know"
-    elif structure in verdicts:
-        needs = verdicts[structure]
     else:
-        needs = verdicts[structure] = _needs(x, calls, kinds)
+        if key not in verdicts or not verdicts[key].holds_for(modules):
+            verdicts[key] = _verdict(x, calls, modules, kinds)
+        needs = verdicts[key].needs
     if isinstance(needs, str):
         return Survey(modules, structure, needs, needs)
     if any(map(_moves_tensors, attached)) or any(map(is_wrapper, kinds.values())):

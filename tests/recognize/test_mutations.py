@@ -154,6 +154,8 @@ def test_an_edit_is_declined_or_computed_right(body, device, launches, monkeypat
     if body.inputs is None:
         batches = [batch(device=device)]
         assert body.part in patch(copy.deepcopy(plain)).swapped
+        # Deep in a model, a last bit decides which way a cast rounds. This one shows as well, and has no steps.
+        monkeypatch.setattr(torch.Tensor, "half", lambda x: x * 1.01)
     else:
         with torch.device(device):
             batches = [body.inputs(size) for size in SIZES]
@@ -164,8 +166,9 @@ def test_an_edit_is_declined_or_computed_right(body, device, launches, monkeypat
 
     tried, wrong = 0, []
     for number, mutant in enumerate(mutants(written_function(getattr(owner, name)), SEED)):
-        (source := tmp_path / f"mutant_{number}.py").write_text(mutant.text)
-        exec(compile(mutant.text, source, "exec"), vars(file), defined := {})
+        text = mutant.text if body.inputs else mutant.text.replace(".bfloat16()", ".half()")
+        (source := tmp_path / f"mutant_{number}.py").write_text(text)
+        exec(compile(text, source, "exec"), vars(file), defined := {})
         monkeypatch.setattr(owner, name, defined[name])
         if (wanted := plain_results(plain, batches)) is None:
             continue

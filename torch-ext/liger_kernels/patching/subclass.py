@@ -148,7 +148,7 @@ def _subclass(base: ModuleClass, premises: Premises, swap: Swap[Facts], facts: F
         else:
             base.__setattr__(self, name, value)
         if name in swap.settings and bool(value) != getattr(swap, name):
-            _swap_anew(self, dataclasses.replace(swap, **{name: bool(value)}))
+            _swap_anew(self, swap.from_choices(swap.choices() | {name: bool(value)}))
 
     namespace: dict[str, object] = {
         "__module__": base.__module__,

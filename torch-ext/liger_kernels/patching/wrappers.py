@@ -110,8 +110,8 @@ def with_cell(method: Any, value: object, cell: CellType) -> Any:
     if isinstance(method, classmethod | staticmethod):
         return type(method)(with_cell(method.__func__, value, cell))
     if type(method) is property:
-        accessors = (with_cell(each, value, cell) for each in (method.fget, method.fset, method.fdel))
-        return property(*accessors, doc=method.__doc__)
+        getter, setter, deleter = (with_cell(each, value, cell) for each in (method.fget, method.fset, method.fdel))
+        return property(getter, setter, deleter, method.__doc__)
     function = inspect.unwrap(method) if isinstance(method, FunctionType) else None
     if not isinstance(function, FunctionType) or not any(_holds(each, value) for each in function.__closure__ or ()):
         return method

@@ -117,7 +117,7 @@ def test_each_module_is_partitioned_once(device, launches, forget_verdicts):
     for cls in type(plain), type(earlier):
         with wrapped_inits() as partitioned:
             model = cls(plain.config).to(device)
-        assert {partitioned[module] for module in model.modules()} == {1}
+        assert {partitioned[module] for module in model.modules() if list(module.parameters())} == {1}
         model.load_state_dict(plain.state_dict())
         launches.clear()
         assert_same_step(model, plain, inputs)

@@ -162,7 +162,7 @@ def halved(function):
     [
         ("llama", F, "silu"),
         ("llama", type(activations.ACT2FN["silu"]), "forward"),
-        ("falcon_h1", type(activations.ACT2FN["silu"]), "forward"),
+        ("qwen3_next", type(activations.ACT2FN["silu"]), "forward"),
         ("llama", torch, "rsqrt"),
         ("llama", F, "cross_entropy"),
         ("llama", loss_utils, "fixed_cross_entropy"),

@@ -72,6 +72,6 @@ def why_reference_on_rows(
 ) -> str | None:
     """`why_reference`, for an op that asks for `row_shards`."""
     tensors: Sequence[Any] = (*rows, *parameters)
-    if shards := row_shards(rows, parameters, elementwise=elementwise):
+    if type(rows[0]) is not Tensor and (shards := row_shards(rows, parameters, elementwise=elementwise)):
         tensors = [shards.local(tensor) for tensor in tensors]
     return why_reference(*tensors)

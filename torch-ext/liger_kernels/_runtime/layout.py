@@ -44,8 +44,19 @@ def layout(tensor: Tensor) -> Layout: ...
 @overload
 def layout(tensor: None) -> None: ...
 def layout(tensor: Tensor | None) -> object:
-    """An argument for a `planned` function. It is a plain tuple on the way there, which is far quicker to make."""
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    """An argument for a `planned` function. It is a plain tuple on the way there, which is far quicker to make.
+
+    A contiguous tensor's strides follow from its shape, and cost more to read and to compare than all the rest.
+    """
+    if tensor is None:
+        return None
+    return tensor.shape, None if tensor.is_contiguous() else tensor.stride(), tensor.dtype, tensor.device
+
+
+def _as_record(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, device: torch.device) -> Layout:
+    if strides is None:
+        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return Layout(shape, strides, dtype, device)
 
 
 def _without_numpy(value: Any) -> Any:
@@ -66,7 +77,7 @@ def planned(function: Callable[Parameters, Plan]) -> Callable[Parameters, Plan]:
     @functools.lru_cache(maxsize=4096)
     def cached(*arguments: Any, **named: Any) -> Plan:
         pairs = zip(map(_without_numpy, arguments), takes_layout, strict=False)
-        values: Any = [Layout(*value) if is_layout and value is not None else value for value, is_layout in pairs]
+        values: Any = [_as_record(*value) if is_layout and value else value for value, is_layout in pairs]
         return function(*values, **{name: _without_numpy(value) for name, value in named.items()})
 
     _clear_caches.append(cached.cache_clear)

@@ -160,15 +160,20 @@ def checked_labels(
     return Labels(labels, kept=wait())
 
 
-def checked_ids(
+class PendingIds(NamedTuple):
+    ids: Tensor  #: (tokens, k) in int64, with -1 for padding and for a bad id
+    wait: Callable[[], object]  #: raises for a bad id
+
+
+def pending_ids(
     name: str, ids: Tensor | None, target: Tensor, vocabulary: int, *, wait: bool, shard: Shard = WHOLE
-) -> Tensor:
-    """Some token ids for each target, padded with -1, as (tokens, k) in int64. None gives k = 0.
+) -> PendingIds:
+    """Starts to check some token ids for each target, padded with -1. None gives k = 0.
 
     Unless the host may `wait` for the device, a bad id is a device assertion.
     """
     if ids is None:
-        return target.new_empty((target.numel(), 0), dtype=torch.int64)
+        return PendingIds(target.new_empty((target.numel(), 0), dtype=torch.int64), wait=lambda: None)
     check_integers(name, ids)
     if ids.dim() == 0 or ids.shape[:-1] != target.shape:
         raise ValueError(f"{name} must have target's shape, {tuple(target.shape)}, and one more axis, not {ids.shape}")
@@ -176,14 +181,30 @@ def checked_ids(
         raise ValueError(f"{name} is on {ids.device}, but target is on {target.device}")
     rows = ids.reshape(target.numel(), ids.shape[-1]).long()
     bad = (rows < -1) | (rows >= vocabulary)
+    safe, on_host = rows.masked_fill(bad, -1), _host_checks(ids.device, wait=wait)
     if shard.group:
-        flat, on_host = rows.flatten(), _host_checks(ids.device, wait=wait)
-        _compared_with_other_ranks(name, flat, bad.flatten(), flat >= 0, shard, on_host=on_host)()
-    elif not _host_checks(ids.device, wait=wait):
+        flat = rows.flatten()
+        compared = _compared_with_other_ranks(name, flat, bad.flatten(), flat >= 0, shard, on_host=on_host)
+        return PendingIds(safe, compared)
+    if not on_host:
         private.assert_on_device(~bad.any(), f"{name} holds an id that is neither in the vocabulary nor -1")
-    elif bad.any():
-        raise ValueError(f"{name} holds {rows[bad][0].item()}, which is neither in [0, {vocabulary}) nor -1")
-    return rows.masked_fill(bad, -1)
+        return PendingIds(safe, wait=lambda: None)
+    any_is_bad = copy_to_host(bad.any())
+
+    def refuse_bad() -> None:
+        if any_is_bad():
+            raise ValueError(f"{name} holds {rows[bad][0].item()}, which is neither in [0, {vocabulary}) nor -1")
+
+    return PendingIds(safe, refuse_bad)
+
+
+def checked_ids(
+    name: str, ids: Tensor | None, target: Tensor, vocabulary: int, *, wait: bool, shard: Shard = WHOLE
+) -> Tensor:
+    """`pending_ids`, waited for at once."""
+    pending = pending_ids(name, ids, target, vocabulary, wait=wait, shard=shard)
+    pending.wait()
+    return pending.ids
 
 
 class LabelCount(NamedTuple):

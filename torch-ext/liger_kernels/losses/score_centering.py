@@ -20,8 +20,8 @@ from ..ops.token_stats.reference import ENTROPY, StatsOptions
 from ..ops.token_stats.shards import WHOLE
 from .arguments import renamed
 from .grpo import MASKED, checked_completions, count_over_ranks
-from .labels import checked_ids
-from .sequences import Model, Targets, constant, sequence_head
+from .labels import PendingIds, pending_ids
+from .sequences import Model, Targets, constant, pending_head
 
 DUAL_CLIP = 3.0  # PPO's bound on the ratio where the advantage is negative
 _MAX_LOG_RATIO = 20.0
@@ -152,13 +152,13 @@ def _gathered(parameter: Any) -> Any:
     return parameter.full_tensor(grad_placements=[Partial("avg")] * parameter.device_mesh.ndim)
 
 
-def _top_words(ids: Tensor, sampled: Tensor, vocabulary: int) -> Tensor:
+def _top_words(ids: Tensor, sampled: Tensor, vocabulary: int) -> PendingIds:
     """(tokens, k), with -1 for padding and for a masked token's, whatever stands there."""
     require(sampler_topk_ids=ids)
     if isinstance(ids, Tensor) and ids.shape[:-1] == sampled.shape and ids.device == sampled.device:
         ids = ids.masked_fill((sampled == MASKED)[..., None], -1) if ids.dtype.is_signed else ids
     names = {"target": "selected_token_ids"}
-    return renamed(names, checked_ids, "sampler_topk_ids", ids, sampled, vocabulary, wait=True)
+    return renamed(names, pending_ids, "sampler_topk_ids", ids, sampled, vocabulary, wait=True)
 
 
 def _memory(head: Head, chunk_size: int | None, max_bytes: int) -> Memory:
@@ -168,38 +168,44 @@ def _memory(head: Head, chunk_size: int | None, max_bytes: int) -> Memory:
     return Memory(min(max_bytes, chunk_size * token_bytes))
 
 
-def _checked_samples(head: Head, sampler: Sampler, *, like: Tensor) -> tuple[Tensor, _Samples]:
-    """For the kept tokens: the sampled word and the top words, of which padding repeats the first; and the rest."""
-    (batch, length), vocabulary = sampler.ids.shape, len(head.linear.weight)
-    top_ids = _top_words(sampler.top_ids, sampler.ids, vocabulary)
+def _checked_samples(head: Head, sampler: Sampler, top_ids: Tensor, *, like: Tensor) -> tuple[Tensor, _Samples]:
+    """For each token: the sampled word and the top words, of which padding repeats the first; and the rest."""
+    batch, length = sampler.ids.shape
     advantages = constant("advantages", sampler.advantages, like, (batch,), (batch, 1), (batch, length))
     advantages = (advantages[:, None] if advantages.dim() == 1 else advantages).expand(batch, length)
     log_q = constant("sampler_token_logps", sampler.log_probs, like, (batch, length))
     top_log_q = constant("sampler_topk_logps", sampler.top_log_probs, like, (batch, length, top_ids.shape[1]))
-
-    def of_kept(per_token: Tensor) -> Tensor:
-        return per_token if head.kept is None else per_token[head.kept]
-
-    labels = of_kept(head.labels).long()[:, None]
-    live, (top_ids, places) = labels >= 0, sort_ids(of_kept(top_ids), vocabulary)
+    labels = head.labels.long()[:, None]
+    live, (top_ids, places) = labels >= 0, sort_ids(top_ids, len(head.linear.weight))
     is_top = live & (top_ids != F.pad(top_ids, (1, 0), value=-1)[:, :-1])
     samples = _Samples(
         is_live=live,
-        advantage=of_kept(advantages.reshape(-1, 1)),
-        log_q=of_kept(log_q.reshape(-1, 1)),
-        top_log_q=of_kept(top_log_q.flatten(0, 1)).gather(1, places).where(is_top, 0),
+        advantage=advantages.reshape(-1, 1),
+        log_q=log_q.reshape(-1, 1),
+        top_log_q=top_log_q.flatten(0, 1).gather(1, places).where(is_top, 0),
         is_top=is_top,
     )
     return torch.cat((labels, top_ids.where(is_top, labels)), 1).clamp(min=0), samples
+
+
+def _of_kept_tokens(model: Model, sampler: Sampler, max_bytes: int) -> tuple[Head, Tensor, _Samples]:
+    """The host waits for the device only when it has queued all that comes before the first matmul."""
+    targets = Targets(sampler.ids, ignore_index=MASKED)
+    head, wait_for_labels = pending_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
+    top = _top_words(sampler.top_ids, sampler.ids, len(head.linear.weight))
+    ids, samples = _checked_samples(head, sampler, top.ids, like=model.input)
+    kept = wait_for_labels()
+    top.wait()
+    if kept is None:
+        return head, ids, samples
+    return Head(head.linear, head.labels, head.shard, kept), ids[kept], _Samples(*[column[kept] for column in samples])
 
 
 def centered_terms(
     model: Model, sampler: Sampler, options: CenteringOptions, divisor: Tensor | float, max_bytes: int
 ) -> Terms:
     """The loss is the sum of the tokens' over `divisor`."""
-    targets = Targets(sampler.ids, ignore_index=MASKED)
-    head = sequence_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
-    ids, samples = _checked_samples(head, sampler, like=model.input)
+    head, ids, samples = _of_kept_tokens(model, sampler, max_bytes)
     live = samples.is_live
 
     def coefficients(log_p: Tensor, part: slice) -> Tensor:

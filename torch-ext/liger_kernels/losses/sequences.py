@@ -1,5 +1,6 @@
 """The inputs that the preference losses and GRPO share: batches of sequences, and a reference model."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from ..ops.lm_head.op import linear_stats
 from ..ops.lm_head.reference import Head
 from ..ops.token_stats.reference import LOG_PROB, StatsOptions
 from .arguments import checked_linear, checked_memory, renamed
-from .labels import checked_labels
+from .labels import pending_labels
 from .shards import Model, Shards, local_model
 
 _OF_REFERENCE = {"input": "ref_input", "weight": "ref_weight", "bias": "ref_bias"}
@@ -49,14 +50,21 @@ def own_logit_sums(model: Model) -> Tensor:
     return sums if bias is None else sums + input.shape[1] * bias.sum(dtype=dtype)
 
 
-def _head(model: Model, targets: Targets, max_bytes: int) -> Head:
+class PendingHead(NamedTuple):
+    """What is queued before the wait keeps the device busy after it."""
+
+    of_all_tokens: Head
+    wait: Callable[[], Tensor | None]  #: raises for a bad label, and gives the head's `kept`
+
+
+def _head(model: Model, targets: Targets, max_bytes: int) -> PendingHead:
     input, weight, bias, shard = model
     if isinstance(input, Tensor) and input.is_floating_point() and getattr(weight, "dtype", None) == torch.float32:
         if input.dtype != torch.float64 and autocast_dtype(input.device) is None:  # a head that is kept in fp32
             input = input.float()
     linear = checked_linear(input, weight, bias, shard)
     checked_memory(linear, max_bytes)
-    labels, kept = checked_labels(
+    labels, wait = pending_labels(
         targets.ids,
         input,
         vocabulary=shard.words(weight.shape[0]),
@@ -66,12 +74,20 @@ def _head(model: Model, targets: Targets, max_bytes: int) -> Head:
     )
     if input.dim() != 3:
         raise ValueError(f"input must have shape (batch, tokens, width), not {tuple(input.shape)}")
-    return Head(linear, labels, shard, kept)
+    return PendingHead(Head(linear, labels, shard, None), wait)
+
+
+def pending_head(model: Model, targets: Targets, max_bytes: int, /, **names: str) -> PendingHead:
+    """`names` are the caller's for the arguments of the cross entropy."""
+    names = {"input": "_input", **names}
+    head, wait = renamed(names, _head, model, targets, max_bytes)
+    return PendingHead(head, wait=lambda: renamed(names, wait))
 
 
 def sequence_head(model: Model, targets: Targets, max_bytes: int, /, **names: str) -> Head:
-    """`names` are the caller's for the arguments of the cross entropy."""
-    return renamed({"input": "_input", **names}, _head, model, targets, max_bytes)
+    """`pending_head`, waited for at once."""
+    head, wait = pending_head(model, targets, max_bytes, **names)
+    return Head(head.linear, head.labels, head.shard, wait())
 
 
 def reference_log_probs(model: Model, targets: Targets, options: StatsOptions, max_bytes: int) -> Tensor:

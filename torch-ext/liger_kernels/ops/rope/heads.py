@@ -62,8 +62,12 @@ def empty_heads(q: Tensor, k: Tensor, like: HeadFormat) -> Pair:
 
 
 def keeps_format(q: Layout, k: Layout, like: HeadFormat) -> bool:
-    """Whether `torch.empty_like`, which is quicker, gives the same as `empty_heads`."""
-    same_strides = all(x.strides == dense_strides(x.shape, like.transposed) for x in (q, k))
+    """Whether `torch.empty_like`, which is quicker, puts each element where `empty_heads` does."""
+    same_strides = all(
+        length == 1 or stride == dense
+        for x in (q, k)
+        for length, stride, dense in zip(x.shape, x.strides, dense_strides(x.shape, like.transposed), strict=True)
+    )
     return same_strides and q.dtype == like.q_dtype and k.dtype == like.k_dtype
 
 

@@ -31,19 +31,25 @@ def _heads(x: Tensor | Pending) -> Heads:
     return x if isinstance(x, PendingNorm) and x.value is None else settled(x)
 
 
-def _note(kernel: str, q: Heads, table: Tensor) -> None:
+def _note_rotation(q: Heads, table: Tensor) -> None:
     if not open_step():
         return
     if table.requires_grad and torch.is_grad_enabled():
-        skipped(CALLER, kernel, "a table that needs a gradient takes PyTorch's formula")
+        skipped(CALLER, "rope", "a table that needs a gradient takes PyTorch's formula")
     else:
-        ran(CALLER, kernel, q.x if isinstance(q, PendingNorm) else q)
+        ran(CALLER, "rope", q.x if isinstance(q, PendingNorm) else q)
+
+
+def _note_norms() -> None:
+    """They are in the kernel if the rotation is."""
+    if step := open_step():
+        step.note(CALLER, NORMED_ROPE, step.notes[step.caller, "rope"])
 
 
 def _by_tables(
     formula: TableFormula, q: Heads, k: Heads, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None
 ) -> tuple[Tensor, Tensor, RopeOptions]:
-    _note("rope", q, cos)
+    _note_rotation(q, cos)
     axis = formula.default_axis if unsqueeze_dim is None else unsqueeze_dim
     if cos.dim() == 2 and len(q.shape) == 4 and axis in (0, -2):  # some vision towers leave the batch to broadcasting
         cos, sin, axis = cos[None], sin[None], axis or 1
@@ -59,7 +65,7 @@ def _with_tables(
     if isinstance(q, PendingNorm) and isinstance(k, PendingNorm):
         eps, offset = q.rms.options.eps, q.rms.options.weight_offset
         if eps == k.rms.options.eps and offset == k.rms.options.weight_offset:
-            _note(NORMED_ROPE, q, cos)
+            _note_norms()
             inputs = NormRopeInputs(q.x, k.x, cos, sin, q.rms.weight, k.rms.weight)
             return norm_and_rotate(inputs, NormRopeOptions(options, eps, offset))
         skipped(CALLER, NORMED_ROPE, "the two norms differ in their eps or their weight's offset")
@@ -70,7 +76,7 @@ def _one_tensor(formula: TableFormula, x: Heads, cos: Tensor, sin: Tensor, unsqu
     x = _heads(x)
     cos, sin, options = _by_tables(formula, x, x, cos, sin, unsqueeze_dim)
     if isinstance(x, PendingNorm):
-        _note(NORMED_ROPE, x, cos)
+        _note_norms()
         return norm_and_rotate_one(x.x, x.rms, cos, sin, options)
     return rotate_one(x, cos, sin, options)
 
@@ -78,7 +84,7 @@ def _one_tensor(formula: TableFormula, x: Heads, cos: Tensor, sin: Tensor, unsqu
 def _with_sections(
     formula: SectionFormula, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Sequence[int]
 ) -> Pair:
-    _note("rope", q, cos)
+    _note_rotation(q, cos)
     if len(sections) != 3 or 2 * sum(sections) != q.shape[-1]:
         raise ValueError(f"mrope_section must be three counts that add up to half of q's size, not {sections}")
     time, height, _ = sections
@@ -88,7 +94,7 @@ def _with_sections(
 
 
 def _with_complex(formula: ComplexFormula, q: Tensor, k: Tensor, frequencies: Tensor) -> Pair:
-    _note("rope", q, frequencies)
+    _note_rotation(q, frequencies)
     if not formula.heads_first:
         return liger_llama4_text_rotary_pos_emb(q, k, frequencies.to(q.device))
     q, k = liger_llama4_text_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), frequencies.to(q.device))
@@ -130,7 +136,7 @@ def _of_whole_heads(formula: RotaryFormula, inputs: tuple[Any, ...], named: Mapp
     if isinstance(formula, ComplexFormula) and formula.heads_first and len(inputs) == 3 and not named:
         q, k, frequencies = inputs
         if k is not None and frequencies.is_complex():
-            _note("rope", q, frequencies)
+            _note_rotation(q, frequencies)
             table = torch.view_as_real(frequencies.to(q.device).resolve_conj()).flatten(-2)
             return _Rotation(
                 table, None, RopeOptions(q.dtype, k.dtype, 1, q.shape[-1], per_pair=True, interleaved=True)

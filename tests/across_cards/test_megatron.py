@@ -51,7 +51,8 @@ def test_a_binding_that_another_library_has_taken_stays_and_warns(monkeypatch):
     ("call", "message"),
     [
         (lambda: nn.LigerMegatronCrossEntropy(reduction="mean"), "reduction must be 'none', not 'mean'"),
-        (lambda: nn.LigerMegatronCrossEntropy(label_smoothing=1.0), "label_smoothing must be"),
+        (lambda: nn.LigerMegatronCrossEntropy(label_smoothing=1.0), r"label_smoothing must be in \[0, 1\)"),
+        (lambda: nn.LigerMegatronCrossEntropy(label_smoothing=-0.1), r"label_smoothing must be in \[0, 1\)"),
         (lambda: nn.LigerMegatronCrossEntropy(label_smoothing_mode="local"), "label_smoothing_mode must be"),
         (lambda: nn.LigerMegatronCrossEntropy()(torch.ones(2, 3), torch.ones(2).long()), "must be 3-D"),
         (lambda: nn.LigerMegatronCrossEntropy()(torch.ones(1, 1, 3), torch.tensor([[3]])), "target holds 3"),

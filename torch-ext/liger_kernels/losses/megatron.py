@@ -20,8 +20,8 @@ class Smoothing(NamedTuple):
     mode: str  #: "global" means the whole vocabulary's words, and "partition" each rank's own, as Megatron has it
 
     def check(self) -> None:
-        check_number("label_smoothing", self.amount, 0)
-        if self.amount >= 1:
+        check_number("label_smoothing", self.amount)
+        if not 0 <= self.amount < 1:
             raise ValueError(f"label_smoothing must be in [0, 1), not {self.amount}")
         check_choice(("pytorch", "megatron"), label_smoothing_formula=self.formula)
         check_choice(("global", "partition"), label_smoothing_mode=self.mode)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 import liger_kernels
 from liger_kernels._check.inputs import Inputs
 from liger_kernels._check.specs import SPECS
+from liger_kernels._runtime import why_reference
 
 from ..oracle import as_tuple, randn, recording, strided
 
@@ -170,6 +171,15 @@ def test_gradients_without_memory(use, device, launches):
     want = torch.autograd.grad(eager, x, upstream.to_dense())
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
     assert "norm_backward_kernel" in launches
+
+
+def test_an_input_without_memory_is_named():
+    """A GPU would be given its null pointer, so the interpreter alone can tell."""
+    zeros = torch._efficientzerotensor(2, 8)
+    if why_reference(zeros) is None:
+        with pytest.raises(RuntimeError, match="an input has no memory"):
+            liger_kernels.rms_norm(zeros)
+    assert not liger_kernels.rms_norm(zeros.clone()).any()
 
 
 def test_batched_gradients_are_named(device):

@@ -12,6 +12,7 @@ from .ascend_short_cut import AscendShortCut, find_ascend_short_cut
 from .device import chip, device_guard
 from .language import INTERPRETED
 from .plan import Tiles
+from .private import has_memory
 from .short_cut import ShortCut, find_short_cut
 
 Parameters = ParamSpec("Parameters")
@@ -120,6 +121,8 @@ class Launch:
         except RuntimeError as error:
             if self.device.type == "cpu" and "active drivers" in str(error):
                 raise RuntimeError("with LIGER_KERNELS_TARGET, CPU tensors also need TRITON_INTERPRET=1") from error
+            if not all(tensor is None or has_memory(tensor) for tensor in tensors):
+                raise RuntimeError("an input has no memory, as torch's ZeroTensor has none: clone it first") from error
             raise
         if self.device.type == "cuda" and not (torch.version.hip or INTERPRETED) and compiled is not None:
             if all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors):

@@ -258,3 +258,17 @@ def test_labels_are_counted_before_the_layers_run(device, monkeypatch, ignored, 
     for bad in (64, -1):
         with pytest.raises(ValueError, match=f"holds {bad}"):
             ours(ids, labels=labels.index_fill(1, torch.tensor(8, device=device), bad))
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_call_of_its_own_on_the_heads_class_takes_effect(is_subclass, device, monkeypatch):
+    def halved(self, x):
+        return nn.Module.__call__(self, x) / 2
+
+    plain, ours = pair("llama", device)
+    if is_subclass:
+        plain.lm_head.__class__ = ours.lm_head.__class__ = type("Halved", (nn.Linear,), {"__call__": halved})
+    else:
+        monkeypatch.setattr(nn.Linear, "__call__", halved)
+    with pytest.warns(UserWarning, match="__call__ of its own"):
+        assert_same_step(ours, plain, batch("llama", device))

@@ -34,11 +34,15 @@ LINEAR_FORWARD = (
 )
 
 
+def is_torchs_linear() -> bool:
+    """Whether a call of an `nn.Linear` still gets to torch's own forward, and returns what that does."""
+    return nn.Linear.forward is LINEAR_FORWARD and nn.Linear.__call__ is nn.Module.__call__
+
+
 def _obstacle_to_any() -> str | None:
     if torch.compiler.is_compiling():
         return "the compiler makes its own nodes"
-    is_torchs = nn.Linear.forward is LINEAR_FORWARD and nn.Linear.__call__ is nn.Module.__call__
-    if not is_torchs or not private.is_builtin_linear(nn.functional.linear):
+    if not is_torchs_linear() or not private.is_builtin_linear(nn.functional.linear):
         return "another tool has replaced torch's linear layer"
     if private.in_selective_checkpoint():
         return "a selective checkpoint's policy expects torch's own operations"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._recognize.hooks import is_watched
-from ..._recognize.linears import LINEAR_FORWARD
+from ..._recognize.linears import is_torchs_linear
 from ..._runtime.private import has_global_hooks, has_hooks, submodules_of
 from ..integrations.parallel_head import ParallelHead, parallel_head
 from ..switches import is_model
@@ -68,8 +68,10 @@ def linear_of(head: nn.Module) -> nn.Linear | str:
         return "lm_head is tensor-parallel inside a wrapper" if parallel_head(inner) else linear_of(inner)
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain linear layer"
-    if nn.Linear.forward is not LINEAR_FORWARD:
-        return "nn.Linear has been given a forward of its own"
+    if not is_torchs_linear():
+        return "nn.Linear has been given a forward or a __call__ of its own"
+    if type(head).__call__ is not nn.Module.__call__:
+        return "lm_head's class has a __call__ of its own"
     return head
 
 

@@ -1,14 +1,17 @@
 """A vision-language step on the stand-in waits far less often than the plain one."""
 
+import pytest
 import torch
+from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
 import liger_kernels
+from liger_kernels.patching.merging import INDEXED, MERGED
 from liger_kernels.patching.modules.vision_attention import JOINED
 from liger_kernels.patching.positions import ON_HOST
 
-from ..patching.models import build, outcome
+from ..patching.models import batch, build, outcome
 from ..patching.test_vision import with_images
-from .costs import Cost
+from .costs import Cost, costly_ops
 from .test_steps import BF16, assert_as_good_as_plain, moved, on_npu, patched, step
 
 
@@ -32,6 +35,39 @@ def test_waits_do_not_grow_with_the_tower():
 
     (ours, theirs), (ours_deeper, theirs_deeper) = of_depth(2), of_depth(4)
     assert ours_deeper == ours < theirs / 2 and theirs < theirs_deeper
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", "llava"])
+def test_the_backward_does_not_wait(name):
+    """An index that autograd keeps on the host is a wait too, which the stand-in does not count."""
+
+    def backward_of(model):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda same: same):
+            loss = model(**inputs).loss
+        with costly_ops() as costly:
+            loss.backward()
+        return waits(costly), sum(tensor.is_cpu and tensor.dim() > 0 for tensor in kept)
+
+    plain, inputs = build(name), batch(name, "npu")
+    assert backward_of(ours := patched(plain)) == (0, 0)
+    assert backward_of(on_npu(plain)) == (1, 2 if name == "qwen2_5_vl" else 0)
+    assert outcome(ours, MERGED) == "ran" and outcome(ours, INDEXED) == ("ran" if name == "qwen2_5_vl" else None)
+
+
+def test_another_tools_positions_of_patches_get_the_grid_where_it_is(monkeypatch):
+    ours, inputs = patched(build("qwen2_5_vl")).model.visual, moved(with_images("cpu"), "npu")
+    want = ours(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
+    assert outcome(ours, ON_HOST) == "ran"
+    grids, own = [], modeling_qwen2_5_vl.get_vision_position_ids
+
+    def watched(grid, *rest, **named):
+        grids.append(grid)
+        return own(grid, *rest, **named)
+
+    monkeypatch.setattr(modeling_qwen2_5_vl, "get_vision_position_ids", watched)
+    assert torch.equal(ours(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output, want)
+    assert [grid.is_npu for grid in grids] == [True] and "not transformers' own" in outcome(ours, ON_HOST)
 
 
 def test_positions_are_the_plain_models_and_on_the_device():

@@ -1,14 +1,19 @@
-"""The two places where a vision-language model has the host read the device again and again."""
+"""The places where a vision-language model has the host read the device again and again."""
 
 import ast
 import inspect
 
+from .premises import is_as_shipped
 from .probe import Function, ModuleClass, module_of_code
 from .source import attributes, exact_tree
 from .syntax import gives_self_away, names_in
 
 #: The parameter in which a tower's attention gets the bounds of its images or windows.
 BOUNDS = "cu_seqlens"
+#: The method with which a model puts an image's features among the tokens' embeddings.
+SCATTER = "masked_scatter"
+#: transformers' function that gives each patch its place in its image.
+GRID_POSITIONS = "get_vision_position_ids"
 _WITH_FLASH = "is_flash_attention_requested(self.config)"
 _LENGTHS = f"lengths = {BOUNDS}[1:] - {BOUNDS}[:-1]"
 _SPLITS = (
@@ -47,6 +52,17 @@ def attends_by_sequence(forward: Function) -> bool:
     elsewhere = [*(each for each in tree.body if each is not branch), *after, *keywords[:-1]]
     hidden = {BOUNDS, tree.args.kwarg.arg, "lengths", "splits", "attn_outputs", "q", "k", "v"}
     return not any(hidden.intersection(names_in(node)) for node in elsewhere)
+
+
+def is_tower(cls: ModuleClass) -> bool:
+    """Whether it takes the patches of several images in one row, with the size of each."""
+    return "grid_thw" in inspect.signature(cls.forward).parameters
+
+
+def is_grid_positions(function: object) -> bool:
+    """Whether it is transformers' own, which computes integers from the grid alone, on the grid's device."""
+    is_named_so = getattr(function, "__name__", None) == GRID_POSITIONS
+    return is_named_so and module_of_code(function) == "transformers.vision_utils" and is_as_shipped(function)
 
 
 def reads_only_config(cls: ModuleClass, method: str) -> bool:

@@ -1,7 +1,7 @@
 """A vision-language model's positions, worked out on the host.
 
 `get_rope_index` is a Python loop over rows and images that reads the device several times in each turn. Here it runs
-as it is, on copies of its small arguments.
+as it is, on copies of its small arguments. So does a tower's loop over images for its patches' positions.
 """
 
 import functools
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import _runtime as rt
 from .._recognize.probe import Function, ModuleClass
-from .._recognize.vision import reads_only_config
+from .._recognize.vision import is_grid_positions, reads_only_config
 from .record import ran_without_op, skipped
 
 ON_HOST = "positions on the host"
@@ -21,6 +21,18 @@ _METHOD = "get_rope_index"
 
 def _lists_tensors(value: object) -> bool:
     return isinstance(value, (list, tuple)) and any(isinstance(each, Tensor) for each in value)
+
+
+def grid_positions(tower: nn.Module, function: Function, grid: Any, /, *inputs: Any, **named: Any) -> Any:
+    """`function(grid, ...)`, which may be `get_vision_position_ids`."""
+    is_given = (named.get("kwargs") or {}).get("position_ids") is not None  # then it does not read the grid
+    if is_given or type(grid) is not Tensor or grid.is_cpu or not rt.may_wait(grid.device):
+        return function(grid, *inputs, **named)
+    if not is_grid_positions(function):
+        skipped(tower, ON_HOST, "the function for the patches' positions is not transformers' own")
+        return function(grid, *inputs, **named)
+    ran_without_op(tower, ON_HOST)
+    return rt.copy_to_device(function(rt.copy_to_host(grid)(), *inputs, **named), grid.device)
 
 
 def with_positions_on_host(base: ModuleClass) -> dict[str, Function]:

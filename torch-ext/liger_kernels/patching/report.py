@@ -10,6 +10,8 @@ from torch import nn
 from .._runtime.private import is_compiled_in_place, is_compiled_wrapper
 from .instance import RULES, decide, decide_loss
 from .integrations import trl
+from .merging import MERGED
+from .positions import ON_HOST
 from .record import Step, last_step_in
 from .stack.run import REPLAY
 from .subclass import Left, plain_class, swap_of
@@ -17,6 +19,8 @@ from .switches import Switches, is_model, model_in, switches_of
 from .wrappers import runs_class_forward
 
 _COMPILED = "torch.compile runs it, and compiled code keeps no record"
+#: A model notes these whether or not it has our loss.
+_BESIDE_THE_LOSS = {MERGED, ON_HOST}
 
 
 class Part(NamedTuple):
@@ -52,13 +56,13 @@ Notes = dict[str, str | None]  # by kernel, why it did not run or None
 def _of_model(model: nn.Module, notes: Notes, step: Step, switches: Switches) -> Notes:
     if trl.head_of(model) is not None:
         return notes | (step.head_notes or {"log_probs": trl.obstacle(model, switches) or "TRL did not ask for them"})
-    if notes:
+    if notes.keys() - _BESIDE_THE_LOSS:
         return notes
     found = decide_loss(model, switches)
     if found is None:
-        return {}
+        return notes
     kernel = "cross_entropy" if switches.cross_entropy else "fused_linear_cross_entropy"
-    return {kernel: found.reason if isinstance(found, Left) else "the step did not go through its forward"}
+    return notes | {kernel: found.reason if isinstance(found, Left) else "the step did not go through its forward"}
 
 
 def _of_silent_module(module: nn.Module, switches: Switches, *, compiled: bool) -> Notes:

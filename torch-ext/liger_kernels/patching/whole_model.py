@@ -17,6 +17,7 @@ from .head.find import scored_head
 from .head.forward import ModelOutput, forward_with_loss
 from .head.weight import head_owner, linear_of
 from .integrations import trl
+from .own_code import OwnCode, edited_methods
 from .positions import with_positions_on_host
 from .record import is_decoding, step_of
 from .stack.forward import forward_with_stack
@@ -26,13 +27,13 @@ from .switches import Switches, switches_of
 from .wrappers import can_redecorate
 
 
-def _forward_without_loss(base: ModuleClass, switches: Switches) -> Function:
+def _forward_without_loss(base: ModuleClass, own: OwnCode, switches: Switches) -> Function:
     names = list(inspect.signature(base.forward).parameters)[1:]
 
     def forward(self: nn.Module, *inputs: object, **named: object) -> ModelOutput:
         arguments = dict(zip(names, inputs, strict=False)) | named if switches.skip_padding else {}
         with scored_by(scoring_by_arguments(self, arguments)):
-            return base.forward(self, *inputs, **named)
+            return own.method()(self, *inputs, **named)
 
     return forward
 
@@ -73,12 +74,13 @@ class ModelSwap(Swap[LossFlow | None]):
 
     def attributes(self, base: ModuleClass, facts: LossFlow | None) -> dict[str, object]:
         switches = self.switches
+        own = OwnCode(base, edit=switches.fuse_layers)
 
         if facts is not None:
             keep_logits = switches.by_use_kernels or self.is_part
-            inner = forward_with_loss(base, facts, fuse=not switches.cross_entropy, keep_logits=keep_logits)
+            inner = forward_with_loss(base, own, facts, fuse=not switches.cross_entropy, keep_logits=keep_logits)
         else:
-            inner = forward_with_stack(base, switches) or _forward_without_loss(base, switches)
+            inner = forward_with_stack(base, own, switches) or _forward_without_loss(base, own, switches)
 
         def forward(self: Any, *inputs: object, **named: object) -> ModelOutput:
             if torch.compiler.is_compiling():
@@ -105,8 +107,8 @@ class ModelSwap(Swap[LossFlow | None]):
 
         vars(forward)["__signature__"] = inspect.signature(inner if self.with_loss else base.forward)
         methods = {"forward": forward, "__init__": __init__, "__setattr__": __setattr__}
-        positions = with_positions_on_host(base) if switches.fuse_layers else {}
-        return {**methods, **positions, "_liger_switches": switches}
+        without_waits = edited_methods(base) | with_positions_on_host(base) if switches.fuse_layers else {}
+        return {**methods, **without_waits, "_liger_switches": switches}
 
 
 def find_loss(module: nn.Module, switches: Switches) -> Found:

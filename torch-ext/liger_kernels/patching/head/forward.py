@@ -17,6 +17,7 @@ from ..._recognize.scored_tokens import LOSS_KEYWORDS
 from ..._runtime import in_context_parallel
 from ..._runtime.private import has_hooks, submodules_of
 from ...losses.labels import EarlyLabels, early_causal_labels
+from ..own_code import OwnCode
 from ..record import skipped
 from ..stack.scoring import Scoring, scored_by, unknown_loss
 from ..subclass import View, runs_swap
@@ -199,17 +200,17 @@ def _with_skip_logits(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=sorted([*signature.parameters.values(), skip_logits], key=lambda p: p.kind))
 
 
-def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_logits: bool) -> Function:
+def forward_with_loss(base: ModuleClass, own: OwnCode, flow: LossFlow, *, fuse: bool, keep_logits: bool) -> Function:
     """With `keep_logits`, a call that does not ask to skip them gets its logits, deferred if the loss is fused."""
     plain, signature = base.forward, inspect.signature(base.forward)
     labels_at, kept_at = _Parameter.of(signature, "labels"), _Parameter.of(signature, "logits_to_keep")
-    source, kernel = inspect.unwrap(plain), FUSED if fuse else UNFUSED
+    kernel = FUSED if fuse else UNFUSED
     our_keywords = tuple(name for name in OUR_KEYWORDS if name not in flow.keywords)
     # Any other forward gives its loss what it chooses to, and only our own options are added.
     loss_keywords = LOSS_KEYWORDS if flow.is_next_token else ()
 
     def on_view(_: nn.Module, *inputs: object, _liger_view: View, **named: object) -> ModelOutput:
-        return source(_liger_view, *inputs, **named)
+        return own.source()(_liger_view, *inputs, **named)
 
     viewing = redecorated(plain, on_view)  # the decorators still get the model itself
 
@@ -227,7 +228,7 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
                 missing = "neither labels nor shift_labels is" if flow.is_next_token else "labels is not"
                 raise ValueError(f"skip_logits is True, but {missing} given")
             skipped(self, kernel, "the call had no labels")
-            return base.forward(self, *inputs, **named)
+            return own.method()(self, *inputs, **named)
         if flow.is_next_token and "shift_labels" not in keywords and in_context_parallel():
             raise ValueError(_NEEDS_SHIFT_LABELS)
         # Under context parallelism, Trainer passes shift_labels alone when it takes its own loss of the logits.
@@ -246,7 +247,7 @@ def forward_with_loss(base: ModuleClass, flow: LossFlow, *, fuse: bool, keep_log
         if isinstance(head, str):
             _give_way(self, head, ours, kernel=kernel, meant_to_fuse=fusing)
             with scored_by(unknown_loss(self, labels, named)):
-                return base.forward(self, *inputs, **named, **ours)
+                return own.method()(self, *inputs, **named, **ours)
 
         early = _early_labels(labels, keywords) if flow.is_next_token else None
         kept = kept_at.value(inputs, named)

@@ -9,6 +9,7 @@ from ..._recognize.probe import Function, ModuleClass
 from ...losses.cross_entropy import Loss
 from ...nn.causal_lm import LigerForCausalLMLoss
 from ..integrations.parallel_head import parallel_head
+from ..own_code import OwnCode
 from .forward import forward_with_loss
 from .weight import linear_of, with_whole_weight
 
@@ -19,7 +20,7 @@ def fused_forward(cls: ModuleClass) -> Function:
     if isinstance(flow, str):
         raise ValueError(f"the loss of {cls.__name__} cannot be fused: {flow}")
     as_it_is_now = type(cls.__name__, (nn.Module,), {"forward": cls.forward})
-    return forward_with_loss(as_it_is_now, flow, fuse=True, keep_logits=False)
+    return forward_with_loss(as_it_is_now, OwnCode(as_it_is_now, edit=False), flow, fuse=True, keep_logits=False)
 
 
 def lce_maybe_trainable_lm_head(

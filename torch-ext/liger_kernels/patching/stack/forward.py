@@ -13,6 +13,7 @@ from ..._recognize.layer_stack import LayerStack, layer_stack
 from ..._recognize.premises import premises_of_copy
 from ..._recognize.probe import Function, ModuleClass
 from ..._recognize.token_mixing import CACHES, MASK
+from ..own_code import OwnCode
 from ..subclass import HIDDEN_BY_DECORATOR, OTHER_CALL, View
 from ..switches import Switches
 from ..wrappers import alias_for, can_redecorate, redecorated, with_aliases
@@ -83,7 +84,7 @@ def _drops_default_cache(named: Mapping[str, object]) -> bool:
     return torch.is_grad_enabled() and named.get("use_cache") is None and is_same_without
 
 
-def forward_with_stack(base: ModuleClass, switches: Switches) -> Function | None:
+def forward_with_stack(base: ModuleClass, own: OwnCode, switches: Switches) -> Function | None:
     """None for a model that is no decoder's backbone."""
     plain, source = base.forward, inspect.unwrap(base.forward)
     stack = layer_stack(source)
@@ -92,7 +93,7 @@ def forward_with_stack(base: ModuleClass, switches: Switches) -> Function | None
     _, *parameters = inspect.signature(source).parameters.values()
     positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     why_never = stack if isinstance(stack, str) else None if can_redecorate(plain) else HIDDEN_BY_DECORATOR
-    pending = source if isinstance(stack, str) else _with_pending_masks(source, stack)
+    pending = source if isinstance(stack, str) else _with_pending_masks(own.source(), stack)
 
     def on_view(_: nn.Module, *, _liger_norm: _LastNorm, **named: object) -> Any:
         return _with_padded_states(pending(_view(_liger_norm), **named), _liger_norm)
@@ -117,10 +118,10 @@ def forward_with_stack(base: ModuleClass, switches: Switches) -> Function | None
         scoring, is_training = scoring_of(self), self.training and torch.is_grad_enabled()
         named = dict(zip(positional, inputs, strict=False)) | keywords
         if not (scoring or is_training or switches.skip_padding) or len(named) != len(inputs) + len(keywords):
-            return base.forward(self, *inputs, **keywords)
+            return own.method()(self, *inputs, **keywords)
         if obstacle := obstacle_in(self, named):
             note_reasons(self, named, switches, Reasons(padded=obstacle, no_replay=obstacle))
-            return base.forward(self, *inputs, **keywords)
+            return own.method()(self, *inputs, **keywords)
         assert isinstance(stack, LayerStack)
         if switches.replay and _drops_default_cache(named):
             named["use_cache"] = False

@@ -85,7 +85,7 @@ class OwnCode:
     """One method of a class. Under torch.compile, and once the method has changed, it is the class's own."""
 
     def __init__(self, base: ModuleClass, name: str = "forward", *, edit: bool) -> None:
-        self._base, self._name = base, name
+        self._owner, self._name = base, name
         plain = getattr(base, name)
         self._source = inspect.unwrap(plain)
         self._edited = _edited(self._source, in_tower=is_tower(base)) if edit and can_redecorate(plain) else None
@@ -97,7 +97,7 @@ class OwnCode:
 
     def method(self) -> Function:
         """With its decorators."""
-        return self._decorated if self._decorated and self.is_edited() else getattr(self._base, self._name)
+        return self._decorated if self._decorated and self.is_edited() else getattr(self._owner, self._name)
 
     def source(self) -> Function:
         """Without them."""

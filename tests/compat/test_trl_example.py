@@ -20,6 +20,7 @@ STEPS = 2
 TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps
 
 
+@pytest.mark.exhaustive  # test_trainers.py and test_readme.py take the same way in
 def test_it_runs_our_kernels_and_gives_the_plain_runs_losses(tmp_path):
     path = packages("trl-1.20", "datasets")
     smollm2.download()

@@ -69,7 +69,13 @@ def assert_loads(release, repo, loads, hub_variables):
     assert f"/build/{LOADERS[release].npu_variant}/" in loaded["on_npu"]
 
 
-@pytest.mark.parametrize("release", RELEASES)
+#: Each is loaded in the same way as a release next to it.
+IN_BETWEEN = "0.13", "0.15", "0.17", "0.18"
+
+
+@pytest.mark.parametrize(
+    "release", [pytest.param(each, marks=[pytest.mark.exhaustive] if each in IN_BETWEEN else []) for each in RELEASES]
+)
 def test_each_release_loads_a_working_build(release, hub, hub_variables):
     loader = LOADERS[release]
     assert_loads(release, hub.repos[REPO_ID, loader.repo_type], loader.loads, hub_variables)

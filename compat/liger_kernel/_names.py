@@ -120,6 +120,7 @@ OFFERED = {
         "transformers.model.output_classes": "Liger*CausalLMOutputWithPast base_model_output_kwargs",
     },
     "liger_kernel._orpo": {"transformers.trainer.orpo_trainer": "LigerORPOTrainer"},
+    "liger_kernel._packed_weights": {"ops.experimental.mm_int8int2": "matmul pack_weights unpack_weights"},
     "liger_kernel._triton_cache": {
         "triton.monkey_patch": "LigerTritonFileCacheManager apply_liger_triton_cache_manager",
     },
@@ -176,5 +177,5 @@ FORWARDS = {
 #: Liger's other names and modules, by their last part. Importing one raises, and says that it is not offered.
 ABSENT = """
     Liger* liger_* apply_liger_* *_forward *_backward get_impl set_impl get_backend set_backend available_*
-    backends cute* cutile configure fused_* moe testing mm_int8int2
+    backends cute* cutile configure fused_* moe testing
 """

@@ -16,13 +16,13 @@ FILES = (name for name in WHEEL.namelist() if name.endswith(".py") and name.star
 MODULES = [name.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for name in FILES]
 #: As docs/moving-from-liger.md has them: private modules, the backends and their settings, then the kernels' insides.
 OTHER_MODULES = """
-    *._* *.backends* *.cute* *.cutile* *.ops.configure *.transformers.moe
-    *.testing *.fused_moe_kernels *.mm_int8int2
+    *._* *.backends* *.cute* *.cutile* *.ops.configure *.transformers.moe *.testing
+    *.fused_moe_kernels
 """
 NOT_OFFERED = """
     available_* ?et_backend ?et_impl dispatch declare_op_locations set_large_grf_mode validate_formula_and_mode
     MAX_FUSED_SIZE MIN_CHUNK_SIZE DUAL_CLIP LOG2_E BLOCK_M_TOKEN DTYPE_SUPPORT_LIST REDUCTION_LITERAL get_num_warps
-    get_bucket_m gemm_swiglu swiglu_backward_d* compute_routing_metadata
+    get_autotune_config get_bucket_m gemm_swiglu swiglu_backward_d* compute_routing_metadata
     logger transformer_version MIN_SUPPORTED_TRANSFORMERS_VERSION
 """
 #: Their arguments are those of transformers' forwards or of Triton's class.

@@ -111,6 +111,28 @@ def logits_that_are_kept(device):
     assert assert_same_step(model, plain, inputs).logits is None
 
 
+def head_with_an_adapter(device):
+    """The loss is then the model's own, and the adapter gets the gradients that it has without `patch`."""
+    import peft
+
+    plain, inputs = plain_model(device), batch(device=device)
+
+    def adapted():
+        model = loaded(plain, use_kernels=False)
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+
+    model, unpatched = adapted(), adapted()
+    lk.patch(model)
+    with pytest.warns(UserWarning, match="without fusing"):
+        got = model(**inputs).loss
+    want = unpatched(**inputs).loss
+    (got + want).backward()
+    assert not torch.allclose(want, plain(**inputs).loss)
+    torch.testing.assert_close(got, want)
+    assert_same_gradients(gradients_of(model), gradients_of(unpatched))
+
+
 def with_fsdp(device):
     """Two ranks share a head and a row of the batch, and FSDP shards their parts further."""
     plain, inputs = plain_model(device), batch(device=device) | {"num_items_in_batch": 8}

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ..compat.harness import packages
+from ..compat.harness import environment, packages
 from ..patching.models import build
 from ..ranks import ROOT, environment_of_ranks, run_ranks
 
@@ -22,8 +22,10 @@ def test_two_ranks_over_gloo(tmp_path):
     checks += ["other_post_training", "count_of_grpo_s_tokens", "score_centering_gathers_the_head"]
     checks += ["smoothing_on_a_rank_without_words"]
     checks += ["tp_plan", "logits_that_are_kept", "by_torch", "compiled_model", "the_manual_s_examples", "trl_s_head"]
+    checks += ["head_with_an_adapter"]
     checks += ["start_megatron", "label_smoothing", "norm_that_megatron_builds", "gpt"]
-    run_ranks(PROGRAM, tmp_path, 2, "cpu", checks, [ROOT / "compat", *packages("megatron", "trl-1.20", "datasets")])
+    libraries = [ROOT / "compat", environment("peft"), *packages("megatron", "trl-1.20", "datasets")]
+    run_ranks(PROGRAM, tmp_path, 2, "cpu", checks, libraries)
 
 
 def test_four_ranks_over_gloo(tmp_path):
@@ -43,9 +45,9 @@ def test_the_example_under_torchrun(tmp_path):
     tokens = torch.randint(plain.config.vocab_size, (1, 6))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     example = [ROOT / "examples/tensor_parallel.py", "--model", tmp_path, "--tokens", "6", "--steps", "2"]
-    environment = environment_of_ranks("cpu") | {"HF_HUB_OFFLINE": "1"}
+    variables = environment_of_ranks("cpu") | {"HF_HUB_OFFLINE": "1"}
     command = [*torchrun, "--nproc-per-node", "2", *example]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     first, second = map(float, re.findall(r"loss (\d+\.\d+)", done.stdout))
     assert first == pytest.approx(plain(tokens, labels=tokens).loss.item(), abs=1e-4) and second < first

@@ -28,16 +28,10 @@ from .hub.harness import python
 ROOT = Path(__file__).parents[1]
 
 
-#: One case of each suite of whole steps, which take long, and all the others.
-FEW_STEPS = "^(?!step|routes|finetune)|Qwen3-0.6B|^finetune: Full"
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("only", [FEW_STEPS, pytest.param("", marks=pytest.mark.exhaustive)], ids=["few steps", "all"])
-def test_the_harness_writes_results_tables_and_charts(only, tmp_path):
+def test_the_harness_writes_results_tables_and_charts(tmp_path):
     results = tmp_path / "results.json"
     command = [sys.executable, "-m", "benchmarks", "--small", "--rounds=1", f"--json={results}", f"--charts={tmp_path}"]
-    command.append(f"--only={only}")
     # Interpreted kernels would take four times as long, and show nothing more about the harness.
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     run = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)

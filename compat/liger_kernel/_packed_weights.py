@@ -5,6 +5,8 @@ The rows are cut into `8 // bits` equal parts, and the first part takes a byte's
 
 import torch
 
+from liger_kernels._runtime import ceil_div
+
 #: An int8 times a 2-bit weight is at most 256, so fp32 holds a sum of this many exactly.
 _EXACT_TERMS = 2**16
 
@@ -26,7 +28,7 @@ def pack_weights(intweights: torch.Tensor, bits: int = 2) -> torch.Tensor:
     weights = intweights.to(torch.int64)
     if ((weights != intweights) | (weights < -1) | (weights > largest)).any():
         raise ValueError(f"intweights must hold whole numbers from -1 to {largest}")
-    n_rows = -(-len(weights) // len(shifts))
+    n_rows = ceil_div(len(weights), len(shifts))
     packed = weights.new_zeros((n_rows, *weights.shape[1:]), dtype=torch.uint8)
     for shift, part in zip(shifts, weights.split(n_rows), strict=False):
         packed[: len(part)] |= (part + 1).to(torch.uint8) << shift

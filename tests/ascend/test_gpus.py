@@ -32,7 +32,9 @@ def check_fits(call, name):
     assert compiled.metadata.num_warps * TARGETS[name].warp_size <= 1024, f"{call} needs too many threads"
 
 
-@pytest.mark.parametrize("name", [pytest.param("sm80", marks=pytest.mark.exhaustive), "sm90", "gfx942"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.exhaustive] if each == "sm80" else []) for each in TARGETS]
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_compiles(case, name):
     """A model's size in bf16. A case with several widths adds the widest whole row, and column tiles."""

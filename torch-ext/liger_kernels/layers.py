@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._recognize.activations import ACTIVATION_KEYS, holds_another_function
+from ._recognize.activation_keys import ACTIVATION_KEYS
+from ._recognize.activations import holds_another_function
 from ._recognize.choice import (
     choose_convolution,
     choose_mlp,

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .._runtime.private import is_bare
 from ..ops._shared.activations import ACTIVATIONS
-from .activation_keys import ACTIVATION_KEYS as ACTIVATION_KEYS
 from .hooks import is_watched
 from .premises import is_as_shipped
 from .probe import (

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.causal_conv.reference import IDENTITY, ConvOptions, reference
-from .activations import ACTIVATION_KEYS
+from .activation_keys import ACTIVATION_KEYS
 from .premises import verdict
 from .probe import (
     OTHER_DTYPE,

@@ -191,14 +191,14 @@ def _checked_samples(head: Head, sampler: Sampler, top_ids: Tensor, *, like: Ten
 def _of_kept_tokens(model: Model, sampler: Sampler, max_bytes: int) -> tuple[Head, Tensor, _Samples]:
     """The host waits for the device only when it has queued all that comes before the first matmul."""
     targets = Targets(sampler.ids, ignore_index=MASKED)
-    head, wait_for_labels = pending_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
-    top = _top_words(sampler.top_ids, sampler.ids, len(head.linear.weight))
-    ids, samples = _checked_samples(head, sampler, top.ids, like=model.input)
-    kept = wait_for_labels()
+    pending = pending_head(model, targets, max_bytes, target="selected_token_ids", ignore_index="masked")
+    top = _top_words(sampler.top_ids, sampler.ids, len(model.weight))
+    ids, samples = _checked_samples(pending.of_all_tokens, sampler, top.ids, like=model.input)
+    head = pending.waited()
     top.wait()
-    if kept is None:
+    if head.kept is None:
         return head, ids, samples
-    return Head(head.linear, head.labels, head.shard, kept), ids[kept], _Samples(*[column[kept] for column in samples])
+    return head, ids[head.kept], _Samples(*[column[head.kept] for column in samples])
 
 
 def centered_terms(

@@ -56,6 +56,10 @@ class PendingHead(NamedTuple):
     of_all_tokens: Head
     wait: Callable[[], Tensor | None]  #: raises for a bad label, and gives the head's `kept`
 
+    def waited(self) -> Head:
+        head = self.of_all_tokens
+        return Head(head.linear, head.labels, head.shard, self.wait())
+
 
 def _head(model: Model, targets: Targets, max_bytes: int) -> PendingHead:
     input, weight, bias, shard = model
@@ -86,8 +90,7 @@ def pending_head(model: Model, targets: Targets, max_bytes: int, /, **names: str
 
 def sequence_head(model: Model, targets: Targets, max_bytes: int, /, **names: str) -> Head:
     """`pending_head`, waited for at once."""
-    head, wait = pending_head(model, targets, max_bytes, **names)
-    return Head(head.linear, head.labels, head.shard, wait())
+    return pending_head(model, targets, max_bytes, **names).waited()
 
 
 def reference_log_probs(model: Model, targets: Targets, options: StatsOptions, max_bytes: int) -> Tensor:

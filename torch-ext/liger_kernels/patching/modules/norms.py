@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._recognize.activations import ACTIVATION_KEYS
+from ..._recognize.activation_keys import ACTIVATION_KEYS
 from ..._recognize.norms import EPS_NAMES, NormFormula, examine_norm
 from ..._recognize.premises import is_as_shipped
 from ..._recognize.probe import Function, ModuleClass
